@@ -1,0 +1,1 @@
+//! Internal to oarlock: bytes between two processes.

@@ -1,0 +1,1 @@
+//! Internal to oarlock: collective algorithms as data.

@@ -1,0 +1,74 @@
+//! The vocabulary of a plan. All offsets and lengths count elements.
+
+/// One thing that a rank does. A segment's steps run in order.
+///
+/// `Send` and `Recv` only begin a transfer; its region is in use until the next `Wait`. Within a
+/// segment, the n-th send from one rank to another meets that rank's n-th receive from it. A send
+/// may not finish before its receive has begun.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Begins to send a region.
+    Send {
+        /// The receiving rank, never this one.
+        peer: usize,
+        /// What to send.
+        from: Region,
+    },
+    /// Begins to receive into a region.
+    Recv {
+        /// The sending rank, never this one.
+        peer: usize,
+        /// Where it goes.
+        into: Region,
+    },
+    /// Waits for every transfer that this segment has begun. No segment ends with one open.
+    Wait,
+    /// Folds the operands from left to right.
+    Reduce {
+        /// Regions as long as `into`, each either the same memory as it or apart from it.
+        from: Vec<Operand>,
+        /// Where the result goes.
+        into: Region,
+    },
+    /// Copies a region.
+    Copy {
+        /// The source.
+        from: Region,
+        /// The destination, of the same length.
+        into: Region,
+    },
+}
+
+/// An input to a reduction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Operand {
+    /// Where the values are.
+    pub region: Region,
+    /// How many ranks' inputs they already hold. An average needs this to scale them.
+    pub ranks: usize,
+}
+
+/// A run of elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Region {
+    /// The buffer that holds them.
+    pub buffer: Buffer,
+    /// The first element's index within the buffer.
+    pub offset: usize,
+    /// The number of elements.
+    pub len: usize,
+}
+
+/// Memory that a plan can name.
+///
+/// A tensor that has a part for each rank, such as an all-gather's output, is indexed by that
+/// rank, and its parts need not be adjacent in memory. Any other tensor is part 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Buffer {
+    /// A part of the caller's input. Never written.
+    Input(usize),
+    /// A part of the caller's output.
+    Output(usize),
+    /// Working memory that belongs to the segment.
+    Scratch,
+}

@@ -1,0 +1,1 @@
+//! Internal to oarlock: the Python binding.

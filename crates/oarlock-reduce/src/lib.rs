@@ -1,0 +1,1 @@
+//! Internal to oarlock: element types and SIMD reduction kernels.
