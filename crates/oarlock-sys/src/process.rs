@@ -1,0 +1,1 @@
+//! Starting, placing and ending processes.

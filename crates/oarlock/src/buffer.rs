@@ -1,0 +1,72 @@
+//! The Rust values that a call can take.
+
+use half::{bf16, f16};
+use num_complex::Complex;
+use oarlock_reduce::DType;
+use oarlock_sys::Span;
+
+/// A type that oarlock can send and reduce: `bool`, the 8- to 64-bit integers, `f32`, `f64`,
+/// `half`'s `f16` and `bf16`, and `num_complex`'s `Complex<f32>` and `Complex<f64>`.
+pub trait Element: sealed::Element + Copy + Send + Sync + 'static {}
+
+/// A run of [`Element`]s: a slice, an array, a `Vec` or a boxed slice.
+pub trait Buffer: sealed::Buffer {
+    /// The type of the elements.
+    type Item: Element;
+}
+
+pub(crate) mod sealed {
+    use super::{DType, Span};
+
+    pub trait Element {
+        const DTYPE: DType;
+    }
+
+    /// The spans are valid only while the buffer stays borrowed, or boxed and untouched.
+    pub trait Buffer {
+        fn readable(&self) -> Span;
+        fn writable(&mut self) -> Span;
+    }
+}
+
+pub(crate) fn dtype_of<B: Buffer + ?Sized>() -> DType {
+    <B::Item as sealed::Element>::DTYPE
+}
+
+macro_rules! elements {
+    ($($element:ty => $dtype:ident),* $(,)?) => {$(
+        impl Element for $element {}
+        impl sealed::Element for $element {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+
+elements! {
+    bool => Bool, u8 => U8, i8 => I8, u16 => U16, i16 => I16, u32 => U32, i32 => I32, u64 => U64,
+    i64 => I64, f16 => F16, bf16 => BF16, f32 => F32, f64 => F64, Complex<f32> => Complex64,
+    Complex<f64> => Complex128,
+}
+
+macro_rules! buffers {
+    ($([$($generics:tt)*] $buffer:ty),* $(,)?) => {$(
+        impl<T: Element, $($generics)*> Buffer for $buffer {
+            type Item = T;
+        }
+
+        impl<T: Element, $($generics)*> sealed::Buffer for $buffer {
+            fn readable(&self) -> Span {
+                // SAFETY: a call holds the buffer until it ends, and never writes an input.
+                unsafe { Span::new(self.as_ptr().cast_mut().cast(), size_of_val(&self[..])) }
+            }
+
+            fn writable(&mut self) -> Span {
+                let len = size_of_val(&self[..]);
+                // SAFETY: a call holds the buffer exclusively until it ends.
+                unsafe { Span::new(self.as_mut_ptr().cast(), len) }
+            }
+        }
+    )*};
+}
+
+buffers! { [] [T], [const N: usize] [T; N], [] Vec<T>, [] Box<[T]> }

@@ -1,0 +1,206 @@
+//! Calls that run in the background and own their buffers.
+
+use std::any::Any;
+use std::fmt;
+use std::time::Duration;
+
+use oarlock_reduce::DType;
+use oarlock_sys::Span;
+
+use crate::buffer::dtype_of;
+use crate::buffer::sealed::Buffer as _;
+use crate::call::{Call, Parts};
+use crate::group::{Keep, Pending};
+use crate::{Buffer, Communicator, Element, Op, OwnedParts, Result};
+
+/// A call that is under way. `T` is what it gives back. Dropping it cancels nothing.
+#[must_use = "only `wait` gives the buffers back"]
+pub struct Work<T> {
+    pending: Pending,
+    unpack: fn(Keep, usize) -> T,
+}
+
+impl<T> Work<T> {
+    /// Waits for the call to end, and gives its buffers back.
+    pub fn wait(self) -> Result<T> {
+        let sender = self.pending.wait(None).expect("a wait with no limit has a result")?;
+        let buffers = self.pending.take_keep().expect("only this wait takes the buffers");
+        Ok((self.unpack)(buffers, sender))
+    }
+
+    /// Waits at most `limit`, and tells whether the call has ended. Running out harms nothing.
+    pub fn wait_for(&self, limit: Duration) -> bool {
+        self.pending.wait(Some(limit)).is_some()
+    }
+
+    /// Whether the call has ended, well or badly, so that `wait` returns at once.
+    pub fn done(&self) -> bool {
+        self.pending.result().is_some()
+    }
+}
+
+impl<T> fmt::Debug for Work<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Work").field("done", &self.done()).finish()
+    }
+}
+
+/// The calls that return at once. Collectives still run in the order in which they were made.
+impl Communicator {
+    /// Starts a [`barrier`](Self::barrier).
+    pub fn start_barrier(&self) -> Result<Work<()>> {
+        self.start(DType::U8, (), |()| Call::Barrier)
+    }
+
+    /// Starts an [`all_reduce`](Self::all_reduce).
+    pub fn start_all_reduce<B: Buffer + Send + 'static>(&self, x: B, op: Op) -> Result<Work<B>> {
+        self.start(dtype_of::<B>(), x, |x| {
+            let x = x.writable();
+            Call::AllReduce { input: x, output: x, op }
+        })
+    }
+
+    /// Starts an [`all_reduce_into`](Self::all_reduce_into). It gives back `(x, out)`.
+    pub fn start_all_reduce_into<B, O>(&self, x: B, out: O, op: Op) -> Result<Work<(B, O)>>
+    where
+        B: Buffer + Send + 'static,
+        O: Buffer<Item = B::Item> + Send + 'static,
+    {
+        self.start(dtype_of::<B>(), (x, out), |(x, out)| Call::AllReduce {
+            input: x.readable(),
+            output: out.writable(),
+            op,
+        })
+    }
+
+    /// Starts a [`reduce`](Self::reduce).
+    pub fn start_reduce<B>(&self, x: B, root: usize, op: Op) -> Result<Work<B>>
+    where
+        B: Buffer + Send + 'static,
+    {
+        self.start(dtype_of::<B>(), x, |x| {
+            let x = x.writable();
+            Call::Reduce { input: x, output: x, root, op }
+        })
+    }
+
+    /// Starts a [`broadcast`](Self::broadcast).
+    pub fn start_broadcast<B: Buffer + Send + 'static>(
+        &self,
+        x: B,
+        root: usize,
+    ) -> Result<Work<B>> {
+        self.start(dtype_of::<B>(), x, |x| Call::Broadcast { data: x.writable(), root })
+    }
+
+    /// Starts an [`all_gather`](Self::all_gather). It gives back `(x, out)`.
+    pub fn start_all_gather<B, O>(&self, x: B, out: O) -> Result<Work<(B, O::Buffer)>>
+    where
+        B: Buffer + Send + 'static,
+        O: OwnedParts<B::Item>,
+    {
+        let (out, counts) = out.into_buffer();
+        self.start(dtype_of::<B>(), (x, out), |(x, out)| Call::AllGather {
+            input: x.readable(),
+            output: parts(out.writable(), counts),
+        })
+    }
+
+    /// Starts a [`reduce_scatter`](Self::reduce_scatter). It gives back `(x, out)`.
+    pub fn start_reduce_scatter<I, B>(&self, x: I, out: B, op: Op) -> Result<Work<(I::Buffer, B)>>
+    where
+        I: OwnedParts<B::Item>,
+        B: Buffer + Send + 'static,
+    {
+        let (x, counts) = x.into_buffer();
+        self.start(dtype_of::<B>(), (x, out), |(x, out)| Call::ReduceScatter {
+            input: parts(x.readable(), counts),
+            output: out.writable(),
+            op,
+        })
+    }
+
+    /// Starts an [`all_to_all`](Self::all_to_all). It gives back `(x, out)`.
+    pub fn start_all_to_all<T, I, O>(&self, x: I, out: O) -> Result<Work<(I::Buffer, O::Buffer)>>
+    where
+        T: Element,
+        I: OwnedParts<T>,
+        O: OwnedParts<T>,
+    {
+        let ((x, send_counts), (out, recv_counts)) = (x.into_buffer(), out.into_buffer());
+        self.start(dtype_of::<[T]>(), (x, out), |(x, out)| Call::AllToAll {
+            input: parts(x.readable(), send_counts),
+            output: parts(out.writable(), recv_counts),
+        })
+    }
+
+    /// Starts a [`gather`](Self::gather). It gives back `(x, out)`.
+    pub fn start_gather<B, O>(&self, x: B, out: O, root: usize) -> Result<Work<(B, O::Buffer)>>
+    where
+        B: Buffer + Send + 'static,
+        O: OwnedParts<B::Item>,
+    {
+        let (out, counts) = out.into_buffer();
+        self.start(dtype_of::<B>(), (x, out), |(x, out)| Call::Gather {
+            input: x.readable(),
+            output: Some(parts(out.writable(), counts)),
+            root,
+        })
+    }
+
+    /// Starts a [`scatter`](Self::scatter). It gives back `(x, out)`.
+    pub fn start_scatter<I, B>(&self, x: I, out: B, root: usize) -> Result<Work<(I::Buffer, B)>>
+    where
+        I: OwnedParts<B::Item>,
+        B: Buffer + Send + 'static,
+    {
+        let (x, counts) = x.into_buffer();
+        self.start(dtype_of::<B>(), (x, out), |(x, out)| Call::Scatter {
+            input: Some(parts(x.readable(), counts)),
+            output: out.writable(),
+            root,
+        })
+    }
+
+    /// Starts a [`send`](Self::send).
+    pub fn start_send<B>(&self, x: B, dst: usize, tag: u64) -> Result<Work<B>>
+    where
+        B: Buffer + Send + 'static,
+    {
+        self.start(dtype_of::<B>(), x, |x| Call::Send { data: x.readable(), dst, tag })
+    }
+
+    /// Starts a [`recv`](Self::recv). It gives back `(x, sender)`.
+    pub fn start_recv<B: Buffer + Send + 'static>(
+        &self,
+        x: B,
+        src: impl Into<Option<usize>>,
+        tag: u64,
+    ) -> Result<Work<(B, usize)>> {
+        let src = src.into();
+        let work =
+            self.start(dtype_of::<B>(), x, |x| Call::Recv { data: x.writable(), src, tag })?;
+        Ok(Work { pending: work.pending, unpack: |keep, sender| (unpack(keep), sender) })
+    }
+
+    fn start<T: Send + 'static>(
+        &self,
+        dtype: DType,
+        buffers: T,
+        call: impl FnOnce(&mut T) -> Call,
+    ) -> Result<Work<T>> {
+        // In a `Vec`, an array keeps its address and its spans stay valid when the owner moves.
+        let mut buffers = vec![buffers];
+        let call = call(&mut buffers[0]);
+        let pending = self.group().start(dtype, call, Box::new(buffers))?;
+        Ok(Work { pending, unpack: |keep, _| unpack(keep) })
+    }
+}
+
+fn unpack<T: Any>(keep: Keep) -> T {
+    keep.downcast::<Vec<T>>().expect("a work's type is that of its buffers").remove(0)
+}
+
+fn parts(whole: Span, counts: Option<Vec<usize>>) -> Parts {
+    counts.map_or(Parts::Even(whole), |counts| Parts::Counted(whole, counts))
+}
