@@ -1,1 +1,31 @@
 //! Internal to oarlock: element types and SIMD reduction kernels.
+//!
+//! A [`Reducer`] *folds* equally long *sources*, element by element and left to right. A source
+//! is one rank's input, or a *partial*: the fold of several ranks' inputs.
+//!
+//! Each kernel is written once, in safe code, for a *block* of elements of a fixed size, and is
+//! compiled for every instruction set. All sets give the same bits, so ranks on different CPUs
+//! agree. For that, every NaN result is stored with all bits set.
+
+mod average;
+mod dtype;
+mod float;
+mod format;
+mod integer;
+mod isa;
+mod kernel;
+mod name;
+mod op;
+mod reducer;
+mod table;
+
+pub use dtype::DType;
+pub use isa::InstructionSet;
+pub use name::UnknownName;
+pub use op::Op;
+pub use reducer::{Reducer, Unsupported};
+
+/// The instructions that kernels use on this CPU: "avx512", "avx2", "neon" or "portable".
+pub fn instruction_set() -> &'static str {
+    InstructionSet::best().name()
+}

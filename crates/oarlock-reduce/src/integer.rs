@@ -1,0 +1,75 @@
+//! Kernels for integers and bool, other than the average.
+
+use std::marker::PhantomData;
+
+use crate::isa::Isa;
+use crate::kernel::{Blocks, Kernel, Plain, lanes};
+
+/// An integer whose arithmetic wraps. The bits of a sum or product don't depend on the sign.
+pub(crate) trait Unsigned: Plain {
+    fn plus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+}
+
+macro_rules! unsigned {
+    ($($integer:ty)*) => {$(
+        impl Unsigned for $integer {
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self {
+                self.wrapping_add(other)
+            }
+
+            #[inline(always)]
+            fn times(self, other: Self) -> Self {
+                self.wrapping_mul(other)
+            }
+        }
+    )*};
+}
+unsigned!(u8 u16 u32 u64);
+
+/// Defines a kernel by how it combines two values.
+macro_rules! kernel {
+    ($name:ident $(<$t:ident: $bound:path>)? on $stored:ty, |$a:ident, $b:ident| $value:expr) => {
+        pub(crate) struct $name$(<$t>(PhantomData<$t>))?;
+
+        impl$(<$t: Plain + $bound>)? Kernel for $name$(<$t>)? {
+            type Stored = $stored;
+
+            #[inline(always)]
+            fn fold<const N: usize>(_: impl Isa, blocks: Blocks<$stored, N>) -> [$stored; N] {
+                let mut result = blocks.load(0);
+                for source in 1..blocks.count() {
+                    let next = blocks.load(source);
+                    result = lanes!(i in N => {
+                        let ($a, $b) = (result[i], next[i]);
+                        $value
+                    });
+                }
+                result
+            }
+        }
+    };
+}
+
+kernel!(Sum<T: Unsigned> on T, |a, b| a.plus(b));
+kernel!(Prod<T: Unsigned> on T, |a, b| a.times(b));
+kernel!(Min<T: Ord> on T, |a, b| a.min(b));
+kernel!(Max<T: Ord> on T, |a, b| a.max(b));
+kernel!(And on u8, |a, b| a & b);
+kernel!(Or on u8, |a, b| a | b);
+kernel!(Xor on u8, |a, b| a ^ b);
+kernel!(Differ on u8, |a, b| a.min(1) ^ b.min(1));
+
+/// Stores as 0 or 1 the result of a kernel for which any byte but zero is true.
+pub(crate) struct Truth<K>(PhantomData<K>);
+
+impl<K: Kernel<Stored = u8>> Kernel for Truth<K> {
+    type Stored = u8;
+
+    #[inline(always)]
+    fn fold<const N: usize>(isa: impl Isa, blocks: Blocks<u8, N>) -> [u8; N] {
+        let result = K::fold(isa, blocks);
+        lanes!(i in N => result[i].min(1))
+    }
+}

@@ -1,0 +1,214 @@
+//! The loop that walks a kernel over memory, a block at a time.
+//!
+//! A block is an array passed by value. The compiler keeps it in vector registers, and since
+//! every source's block is read before the result's is written, a destination may be a source.
+//! All that a kernel calls is `#[inline(always)]` and avoids closures, because code that is left
+//! out of line is compiled without the chosen instructions.
+
+use std::marker::PhantomData;
+
+use oarlock_sys::Span;
+
+use crate::isa::Isa;
+
+/// A kernel compiled for one instruction set, which the CPU must have.
+pub(crate) type Entry = unsafe fn(&Job);
+
+/// A primitive number, for which any bits are valid.
+pub(crate) trait Plain: Copy + Default {}
+
+macro_rules! plain {
+    ($($number:ty)*) => { $(impl Plain for $number {})* };
+}
+plain!(u8 i8 u16 i16 u32 i32 u64 i64 f32 f64);
+
+/// One op on one element type.
+pub(crate) trait Kernel {
+    /// What memory holds.
+    type Stored: Plain;
+
+    /// Stored values per element.
+    const PARTS: usize = 1;
+
+    /// Folds the `N` values at one offset of every source.
+    fn fold<const N: usize>(isa: impl Isa, blocks: Blocks<Self::Stored, N>) -> [Self::Stored; N];
+}
+
+/// The arguments of a fold, checked: there is a source, and all spans have one length.
+#[derive(Clone, Copy)]
+pub(crate) struct Job<'a> {
+    sources: Sources<'a>,
+    into: Span,
+    also: Option<Span>,
+    coverage: Coverage,
+}
+
+/// How much of the group a fold's result covers.
+#[derive(Clone, Copy)]
+pub(crate) struct Coverage {
+    pub(crate) ranks: usize,
+    pub(crate) is_final: bool,
+}
+
+/// Spans at a stride, so that one copy of a kernel serves slices of inputs and of partials.
+#[derive(Clone, Copy)]
+struct Sources<'a> {
+    first: *const Span,
+    stride: usize,
+    count: usize,
+    /// Empty if each source is one rank's input.
+    partials: &'a [(Span, usize)],
+}
+
+impl<'a> Job<'a> {
+    #[inline]
+    #[track_caller]
+    pub(crate) fn of_inputs(inputs: &'a [Span], into: Span, also: Option<Span>) -> Job<'a> {
+        assert!(!inputs.is_empty(), "a fold needs a source");
+        for span in inputs.iter().chain(&also) {
+            assert!(span.len() == into.len(), "the spans of a fold differ in length");
+        }
+        let coverage = Coverage { ranks: inputs.len(), is_final: true };
+        Job { sources: Sources::of_inputs(inputs), into, also, coverage }
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(crate) fn of_partials(partials: &'a [(Span, usize)], into: Span, group: usize) -> Job<'a> {
+        assert!(!partials.is_empty(), "a fold needs a source");
+        let mut ranks = 0;
+        for &(span, held) in partials {
+            assert!(span.len() == into.len(), "the spans of a fold differ in length");
+            assert!(held > 0 && held <= group - ranks, "partials must cover a part of the group");
+            ranks += held;
+        }
+        let first = partials.as_ptr().wrapping_byte_add(std::mem::offset_of!((Span, usize), 0));
+        let sources = Sources {
+            first: first.cast(),
+            stride: size_of::<(Span, usize)>(),
+            count: partials.len(),
+            partials: if ranks == partials.len() { &[] } else { partials },
+        };
+        Job { sources, into, also: None, coverage: Coverage { ranks, is_final: ranks == group } }
+    }
+
+    /// The length of every span, in bytes.
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.into.len()
+    }
+
+    /// Runs a kernel in blocks of 128 bytes, then of 32, then of one element.
+    #[inline(always)]
+    pub(crate) fn run<K: Kernel>(&self, isa: impl Isa) {
+        match const { size_of::<K::Stored>() } {
+            1 => self.run_blocks::<K, 128, 32>(isa),
+            2 => self.run_blocks::<K, 64, 16>(isa),
+            4 => self.run_blocks::<K, 32, 8>(isa),
+            _ => self.run_blocks::<K, 16, 4>(isa),
+        }
+    }
+
+    #[inline(always)]
+    fn run_blocks<K: Kernel, const LARGE: usize, const SMALL: usize>(self, isa: impl Isa) {
+        let offset = if self.sources.count == 2 {
+            // The commonest case gets a loop with no inner loop, and its pointers in registers.
+            let pair = [self.sources.get(0), self.sources.get(1)];
+            let sources = Sources { partials: self.sources.partials, ..Sources::of_inputs(&pair) };
+            Job { sources, ..self }.sweep::<K, LARGE>(isa, 0)
+        } else {
+            self.sweep::<K, LARGE>(isa, 0)
+        };
+        let offset = self.sweep::<K, SMALL>(isa, offset);
+        if const { K::PARTS == 2 } {
+            self.sweep::<K, 2>(isa, offset);
+        } else {
+            self.sweep::<K, 1>(isa, offset);
+        }
+    }
+
+    /// Folds as many blocks of `N` as fit after `offset`, and returns where they end.
+    #[inline(always)]
+    fn sweep<K: Kernel, const N: usize>(self, isa: impl Isa, mut offset: usize) -> usize {
+        let Job { sources, into, also, coverage } = self;
+        let block_bytes = size_of::<[K::Stored; N]>();
+        while offset + block_bytes <= into.len() {
+            let result = K::fold::<N>(isa, Blocks { sources, offset, coverage, of: PhantomData });
+            // SAFETY: the block is within `into`, and `also` is as long.
+            unsafe {
+                into.as_ptr().add(offset).cast::<[K::Stored; N]>().write_unaligned(result);
+                if let Some(also) = also {
+                    also.as_ptr().add(offset).cast::<[K::Stored; N]>().write_unaligned(result);
+                }
+            }
+            offset += block_bytes;
+        }
+        offset
+    }
+}
+
+impl<'a> Sources<'a> {
+    #[inline(always)]
+    fn of_inputs(inputs: &'a [Span]) -> Sources<'a> {
+        let (first, count) = (inputs.as_ptr(), inputs.len());
+        Sources { first, stride: size_of::<Span>(), count, partials: &[] }
+    }
+
+    #[inline(always)]
+    fn get(self, index: usize) -> Span {
+        assert!(index < self.count);
+        // SAFETY: `first` points into a borrowed slice of `count` items, each `stride` long.
+        unsafe { *self.first.byte_add(index * self.stride) }
+    }
+}
+
+/// The block of `N` values at one offset of every source.
+#[derive(Clone, Copy)]
+pub(crate) struct Blocks<'a, T, const N: usize> {
+    sources: Sources<'a>,
+    offset: usize,
+    coverage: Coverage,
+    of: PhantomData<T>,
+}
+
+impl<T: Plain, const N: usize> Blocks<'_, T, N> {
+    /// The number of sources: at least one.
+    #[inline(always)]
+    pub(crate) fn count(self) -> usize {
+        self.sources.count
+    }
+
+    /// Reads one source's block.
+    #[inline(always)]
+    pub(crate) fn load(self, source: usize) -> [T; N] {
+        let start = self.sources.get(source).as_ptr();
+        // SAFETY: `sweep` only makes blocks that lie within the spans, and any bits are a `T`.
+        unsafe { start.add(self.offset).cast::<[T; N]>().read_unaligned() }
+    }
+
+    /// How many ranks' inputs a source holds.
+    #[inline(always)]
+    pub(crate) fn ranks_in(self, source: usize) -> usize {
+        self.sources.partials.get(source).map_or(1, |partial| partial.1)
+    }
+
+    /// What the sources cover together.
+    #[inline(always)]
+    pub(crate) fn coverage(self) -> Coverage {
+        self.coverage
+    }
+}
+
+/// Builds a block from an expression for lane `i`: `array::from_fn` without the closure.
+macro_rules! lanes {
+    ($i:ident in $n:expr => $value:expr) => {{
+        let mut block = [Default::default(); $n];
+        let mut $i = 0;
+        while $i < $n {
+            block[$i] = $value;
+            $i += 1;
+        }
+        block
+    }};
+}
+pub(crate) use lanes;

@@ -1,0 +1,85 @@
+//! Reduce ops.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::name::{self, UnknownName};
+
+/// How a reduction combines the ranks' values, element by element.
+///
+/// | Elements | Ops |
+/// |---|---|
+/// | integers | all |
+/// | `bool` | all but `Avg` |
+/// | floats | `Sum`, `Avg`, `Prod`, `Min`, `Max` |
+/// | complex numbers | `Sum`, `Avg`, `Prod` |
+///
+/// 16-bit floats accumulate in `f32`. An op displays as, and parses from, its name in lower case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// The sum. Integers wrap; for `bool` it is `Or`.
+    Sum,
+    /// The mean, which doesn't overflow even where the sum would. Integers round toward zero.
+    Avg,
+    /// The product. Integers wrap; for `bool` it is `And`.
+    Prod,
+    /// The least value, or NaN if any is NaN. `-0.0` is below `0.0`; for `bool` it is `And`.
+    Min,
+    /// The greatest value, or NaN if any is NaN. `0.0` is above `-0.0`; for `bool` it is `Or`.
+    Max,
+    /// Bitwise and.
+    And,
+    /// Bitwise or.
+    Or,
+    /// Bitwise exclusive or.
+    Xor,
+}
+
+impl Op {
+    /// Every op, in the order of their codes.
+    #[doc(hidden)]
+    pub const ALL: [Op; 8] =
+        [Op::Sum, Op::Avg, Op::Prod, Op::Min, Op::Max, Op::And, Op::Or, Op::Xor];
+
+    /// The number that stands for this op on the wire.
+    #[doc(hidden)]
+    #[inline]
+    pub fn code(self) -> u8 {
+        self as u8
+    }
+
+    /// The op with this code, if any.
+    #[doc(hidden)]
+    #[inline]
+    pub fn from_code(code: u8) -> Option<Op> {
+        Op::ALL.get(usize::from(code)).copied()
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Op::Sum => "sum",
+            Op::Avg => "avg",
+            Op::Prod => "prod",
+            Op::Min => "min",
+            Op::Max => "max",
+            Op::And => "and",
+            Op::Or => "or",
+            Op::Xor => "xor",
+        }
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Op {
+    type Err = UnknownName;
+
+    fn from_str(text: &str) -> Result<Op, UnknownName> {
+        name::parse("reduce op", &Op::ALL, text, Op::name)
+    }
+}

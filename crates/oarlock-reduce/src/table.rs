@@ -1,0 +1,76 @@
+//! Which kernel serves each type and op.
+
+use half::{bf16, f16};
+
+use crate::average::{FloatAvg, IntegerAvg, Widen};
+use crate::format::Format;
+use crate::integer::{Truth, Unsigned};
+use crate::isa::Isa;
+use crate::kernel::Entry;
+use crate::{DType, Op, float, integer};
+
+/// The kernel for a type and op, if the pair has a meaning.
+pub(crate) fn entry<I: Isa>(dtype: DType, op: Op) -> Option<Entry> {
+    match dtype {
+        DType::Bool => for_bool::<I>(op),
+        DType::U8 => for_integer::<I, u8, u8>(op),
+        DType::I8 => for_integer::<I, i8, u8>(op),
+        DType::U16 => for_integer::<I, u16, u16>(op),
+        DType::I16 => for_integer::<I, i16, u16>(op),
+        DType::U32 => for_integer::<I, u32, u32>(op),
+        DType::I32 => for_integer::<I, i32, u32>(op),
+        DType::U64 => for_integer::<I, u64, u64>(op),
+        DType::I64 => for_integer::<I, i64, u64>(op),
+        DType::F16 => for_float::<I, f16>(op),
+        DType::BF16 => for_float::<I, bf16>(op),
+        DType::F32 => for_float::<I, f32>(op),
+        DType::F64 => for_float::<I, f64>(op),
+        DType::Complex32 => for_complex::<I, f16>(op),
+        DType::Complex64 => for_complex::<I, f32>(op),
+        DType::Complex128 => for_complex::<I, f64>(op),
+        DType::Opaque(_) => None,
+    }
+}
+
+fn for_bool<I: Isa>(op: Op) -> Option<Entry> {
+    Some(match op {
+        Op::Sum | Op::Max | Op::Or => I::run::<Truth<integer::Or>>,
+        Op::Prod | Op::Min | Op::And => I::run::<Truth<integer::Min<u8>>>,
+        Op::Xor => I::run::<Truth<integer::Differ>>,
+        Op::Avg => return None,
+    })
+}
+
+/// `U` is the unsigned type of the same size as `T`.
+fn for_integer<I: Isa, T: Widen + Ord, U: Unsigned>(op: Op) -> Option<Entry> {
+    Some(match op {
+        Op::Sum => I::run::<integer::Sum<U>>,
+        Op::Avg => I::run::<IntegerAvg<T>>,
+        Op::Prod => I::run::<integer::Prod<U>>,
+        Op::Min => I::run::<integer::Min<T>>,
+        Op::Max => I::run::<integer::Max<T>>,
+        Op::And => I::run::<integer::And>,
+        Op::Or => I::run::<integer::Or>,
+        Op::Xor => I::run::<integer::Xor>,
+    })
+}
+
+fn for_float<I: Isa, F: Format>(op: Op) -> Option<Entry> {
+    Some(match op {
+        Op::Sum => I::run::<float::Sum<F>>,
+        Op::Avg => I::run::<FloatAvg<F>>,
+        Op::Prod => I::run::<float::Prod<F>>,
+        Op::Min => I::run::<float::Min<F>>,
+        Op::Max => I::run::<float::Max<F>>,
+        Op::And | Op::Or | Op::Xor => return None,
+    })
+}
+
+/// `F` is the format of each part.
+fn for_complex<I: Isa, F: Format>(op: Op) -> Option<Entry> {
+    match op {
+        Op::Sum | Op::Avg => for_float::<I, F>(op),
+        Op::Prod => Some(I::run::<float::ComplexProd<F>>),
+        Op::Min | Op::Max | Op::And | Op::Or | Op::Xor => None,
+    }
+}
