@@ -1,0 +1,104 @@
+//! Writing down a segment's steps, and naming the memory that they use.
+
+use std::ops::Range;
+
+use crate::{Buffer, Operand, Region, Step};
+
+/// One rank's steps for one segment, as they are written. Scratch is handed out like a stack.
+#[derive(Default)]
+pub(crate) struct Script {
+    steps: Vec<Step>,
+    transfers_open: bool,
+    scratch_used: usize,
+}
+
+impl Script {
+    pub fn send(&mut self, peer: usize, from: Region) {
+        self.steps.push(Step::Send { peer, from });
+        self.transfers_open = true;
+    }
+
+    pub fn recv(&mut self, peer: usize, into: Region) {
+        self.steps.push(Step::Recv { peer, into });
+        self.transfers_open = true;
+    }
+
+    pub fn wait(&mut self) {
+        if std::mem::take(&mut self.transfers_open) {
+            self.steps.push(Step::Wait);
+        }
+    }
+
+    pub fn copy(&mut self, from: Region, into: Region) {
+        if into.len > 0 {
+            self.steps.push(Step::Copy { from, into });
+        }
+    }
+
+    pub fn reduce(&mut self, from: Vec<Operand>, into: Region) -> Operand {
+        let ranks = from.iter().map(|operand| operand.ranks).sum();
+        self.steps.push(Step::Reduce { from, into });
+        Operand { region: into, ranks }
+    }
+
+    /// Like `reduce`, but a lone operand stays where it is.
+    pub fn combine(&mut self, from: Vec<Operand>, into: Region) -> Operand {
+        if let [lone] = from[..] { lone } else { self.reduce(from, into) }
+    }
+
+    pub fn scratch(&mut self, len: usize) -> Region {
+        let offset = self.scratch_used;
+        self.scratch_used += len;
+        Region { buffer: Buffer::Scratch, offset, len }
+    }
+
+    /// Runs `write`, and then takes back the scratch that it took.
+    pub fn scoped<T>(&mut self, write: impl FnOnce(&mut Script) -> T) -> T {
+        let scratch_used = self.scratch_used;
+        let result = write(self);
+        self.scratch_used = scratch_used;
+        result
+    }
+
+    pub fn finish(mut self) -> Vec<Step> {
+        self.wait();
+        self.steps
+    }
+}
+
+impl Operand {
+    /// One rank's input.
+    pub(crate) fn raw(region: Region) -> Operand {
+        Operand { region, ranks: 1 }
+    }
+}
+
+impl Region {
+    pub(crate) const EMPTY: Region = Region { buffer: Buffer::Scratch, offset: 0, len: 0 };
+
+    /// The whole of a buffer.
+    pub(crate) fn whole(buffer: Buffer, len: usize) -> Region {
+        Region { buffer, offset: 0, len }
+    }
+
+    /// As much of `range` as lies within this region.
+    pub(crate) fn slice(self, range: Range<usize>) -> Region {
+        let (start, end) = (range.start.min(self.len), range.end.min(self.len));
+        Region { buffer: self.buffer, offset: self.offset + start, len: end - start }
+    }
+
+    /// The `index`-th run of `len` elements, which is short or empty at the end.
+    pub(crate) fn chunk(self, index: usize, len: usize) -> Region {
+        self.slice(index * len..(index + 1) * len)
+    }
+
+    /// A run of blocks, where the region is cut into `total` nearly equal ones.
+    pub(crate) fn blocks(self, run: Range<usize>, total: usize) -> Region {
+        let start = |block: usize| self.len / total * block + block.min(self.len % total);
+        self.slice(start(run.start)..start(run.end))
+    }
+
+    pub(crate) fn block(self, index: usize, total: usize) -> Region {
+        self.blocks(index..index + 1, total)
+    }
+}

@@ -1,0 +1,45 @@
+//! Every number that decides which plan runs and how it is cut.
+//!
+//! They are constants, never timings, so that all ranks and all reruns choose alike. Ranks that
+//! differ in any of them can't work together.
+
+const KIB: usize = 1024;
+
+/// What the cost model knows about a kind of link.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Transport {
+    /// The time in flight, during which both ends are free.
+    pub latency_us: f64,
+    /// The processor time that each message takes.
+    pub message_us: f64,
+    /// The bandwidth in each direction. 1,000 is 1 GB/s.
+    pub bytes_per_us: f64,
+}
+
+/// Between hosts. A host's ranks share the bandwidth.
+pub const NETWORK: Transport =
+    Transport { latency_us: 20.0, message_us: 5.0, bytes_per_us: 2_000.0 };
+
+/// Between the ranks of a host.
+pub const PIPE: Transport = Transport { latency_us: 0.3, message_us: 0.1, bytes_per_us: 8_000.0 };
+
+/// How fast a rank copies, or folds one more operand.
+pub const MEMORY_BYTES_PER_US: f64 = 8_000.0;
+
+/// The fixed cost of one copy or one operand.
+pub const MEMORY_STEP_US: f64 = 0.02;
+
+/// The message sizes, in rising order, into which the cost model may cut a large collective.
+pub const CHUNK_BYTES: [usize; 4] = [64 * KIB, 128 * KIB, 256 * KIB, 512 * KIB];
+
+/// The segments in flight at once, at most 8.
+pub const LANES: usize = 4;
+
+/// The scratch of all lanes together.
+pub const SCRATCH_BYTES: usize = 8 * KIB * KIB;
+
+/// The peers that a segment serves at once where it must serve them all.
+pub const WINDOW: usize = 8;
+
+/// The children of a rank in the tree within a host. Up to one rank more fold in a single pass.
+pub const HOST_FAN: usize = 7;
