@@ -1,0 +1,223 @@
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol, Self, TypeAlias, final, overload
+
+__version__: str
+
+# A NumPy, PyTorch or Paddle tensor, or anything with the buffer protocol or DLPack.
+_Tensor: TypeAlias = Any
+# A tensor with a part for each rank, or a list of one tensor for each rank.
+_Parts: TypeAlias = Any
+_Counts: TypeAlias = Sequence[int] | None
+
+class _Store(Protocol):
+    def set(self, key: str, value: bytes, /) -> object: ...
+    def get(self, key: str, /) -> bytes | None: ...
+
+def init(
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    address: str | None = None,
+    timeout: float | None = None,
+    transport: str | None = None,
+    secret: str | None = None,
+    iface: str | None = None,
+    ports: range | tuple[int, int] | None = None,
+    store: _Store | None = None,
+) -> Communicator: ...
+def run_command(args: Sequence[str], self_command: Sequence[str]) -> int: ...
+
+@final
+class Work:
+    def wait(self, timeout: float | None = None) -> int | None: ...
+    def done(self) -> bool: ...
+
+@final
+class Communicator:
+    timeout: float
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def _transport(self) -> str: ...
+    def split(
+        self, color: int | None, key: int = 0, *, timeout: float | None = None
+    ) -> Communicator | None: ...
+    def _subgroup(self, ranks: Sequence[int], name: str) -> Communicator: ...
+    def abort(self) -> None: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+    @overload
+    def barrier(self, *, wait: Literal[True] = True) -> None: ...
+    @overload
+    def barrier(self, *, wait: Literal[False]) -> Work: ...
+    @overload
+    def barrier(self, *, wait: bool) -> Work | None: ...
+    @overload
+    def all_reduce(
+        self, x: _Tensor, op: str = "sum", *, out: _Tensor | None = None, wait: Literal[True] = True
+    ) -> None: ...
+    @overload
+    def all_reduce(
+        self, x: _Tensor, op: str = "sum", *, out: _Tensor | None = None, wait: Literal[False]
+    ) -> Work: ...
+    @overload
+    def all_reduce(
+        self, x: _Tensor, op: str = "sum", *, out: _Tensor | None = None, wait: bool
+    ) -> Work | None: ...
+    @overload
+    def reduce(
+        self, x: _Tensor, root: int = 0, op: str = "sum", *, wait: Literal[True] = True
+    ) -> None: ...
+    @overload
+    def reduce(
+        self, x: _Tensor, root: int = 0, op: str = "sum", *, wait: Literal[False]
+    ) -> Work: ...
+    @overload
+    def reduce(self, x: _Tensor, root: int = 0, op: str = "sum", *, wait: bool) -> Work | None: ...
+    @overload
+    def broadcast(self, x: _Tensor, root: int = 0, *, wait: Literal[True] = True) -> None: ...
+    @overload
+    def broadcast(self, x: _Tensor, root: int = 0, *, wait: Literal[False]) -> Work: ...
+    @overload
+    def broadcast(self, x: _Tensor, root: int = 0, *, wait: bool) -> Work | None: ...
+    @overload
+    def all_gather(
+        self, x: _Tensor, out: _Parts, *, counts: _Counts = None, wait: Literal[True] = True
+    ) -> None: ...
+    @overload
+    def all_gather(
+        self, x: _Tensor, out: _Parts, *, counts: _Counts = None, wait: Literal[False]
+    ) -> Work: ...
+    @overload
+    def all_gather(
+        self, x: _Tensor, out: _Parts, *, counts: _Counts = None, wait: bool
+    ) -> Work | None: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: _Parts,
+        out: _Tensor,
+        op: str = "sum",
+        *,
+        counts: _Counts = None,
+        wait: Literal[True] = True,
+    ) -> None: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: _Parts,
+        out: _Tensor,
+        op: str = "sum",
+        *,
+        counts: _Counts = None,
+        wait: Literal[False],
+    ) -> Work: ...
+    @overload
+    def reduce_scatter(
+        self, x: _Parts, out: _Tensor, op: str = "sum", *, counts: _Counts = None, wait: bool
+    ) -> Work | None: ...
+    @overload
+    def all_to_all(
+        self,
+        x: _Parts,
+        out: _Parts,
+        *,
+        send_counts: _Counts = None,
+        recv_counts: _Counts = None,
+        wait: Literal[True] = True,
+    ) -> None: ...
+    @overload
+    def all_to_all(
+        self,
+        x: _Parts,
+        out: _Parts,
+        *,
+        send_counts: _Counts = None,
+        recv_counts: _Counts = None,
+        wait: Literal[False],
+    ) -> Work: ...
+    @overload
+    def all_to_all(
+        self,
+        x: _Parts,
+        out: _Parts,
+        *,
+        send_counts: _Counts = None,
+        recv_counts: _Counts = None,
+        wait: bool,
+    ) -> Work | None: ...
+    @overload
+    def gather(
+        self,
+        x: _Tensor,
+        out: _Parts | None = None,
+        root: int = 0,
+        *,
+        counts: _Counts = None,
+        wait: Literal[True] = True,
+    ) -> None: ...
+    @overload
+    def gather(
+        self,
+        x: _Tensor,
+        out: _Parts | None = None,
+        root: int = 0,
+        *,
+        counts: _Counts = None,
+        wait: Literal[False],
+    ) -> Work: ...
+    @overload
+    def gather(
+        self,
+        x: _Tensor,
+        out: _Parts | None = None,
+        root: int = 0,
+        *,
+        counts: _Counts = None,
+        wait: bool,
+    ) -> Work | None: ...
+    @overload
+    def scatter(
+        self,
+        x: _Parts | None,
+        out: _Tensor,
+        root: int = 0,
+        *,
+        counts: _Counts = None,
+        wait: Literal[True] = True,
+    ) -> None: ...
+    @overload
+    def scatter(
+        self,
+        x: _Parts | None,
+        out: _Tensor,
+        root: int = 0,
+        *,
+        counts: _Counts = None,
+        wait: Literal[False],
+    ) -> Work: ...
+    @overload
+    def scatter(
+        self, x: _Parts | None, out: _Tensor, root: int = 0, *, counts: _Counts = None, wait: bool
+    ) -> Work | None: ...
+    @overload
+    def send(self, x: _Tensor, dst: int, tag: int = 0, *, wait: Literal[True] = True) -> None: ...
+    @overload
+    def send(self, x: _Tensor, dst: int, tag: int = 0, *, wait: Literal[False]) -> Work: ...
+    @overload
+    def send(self, x: _Tensor, dst: int, tag: int = 0, *, wait: bool) -> Work | None: ...
+    @overload
+    def recv(
+        self, x: _Tensor, src: int | None = None, tag: int = 0, *, wait: Literal[True] = True
+    ) -> int: ...
+    @overload
+    def recv(
+        self, x: _Tensor, src: int | None = None, tag: int = 0, *, wait: Literal[False]
+    ) -> Work: ...
+    @overload
+    def recv(
+        self, x: _Tensor, src: int | None = None, tag: int = 0, *, wait: bool
+    ) -> Work | int: ...
