@@ -1,1 +1,37 @@
 //! Internal to oarlock: the Python binding.
+//!
+//! The core is only ever entered with the GIL released. A waiting main thread takes the GIL to
+//! look for Ctrl-C, so a thread that held it while it waited for the core could deadlock.
+
+mod argument;
+mod communicator;
+mod error;
+mod exit;
+mod init;
+mod interrupt;
+mod operands;
+mod tensor;
+mod work;
+
+/// The private extension module of the oarlock package.
+#[pyo3::pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{communicator::Communicator, init::init, work::Work};
+
+    /// Runs the oarlock command, and returns its exit status.
+    #[pyfunction]
+    fn run_command(py: Python<'_>, args: Vec<OsString>, self_command: Vec<OsString>) -> i32 {
+        py.detach(|| oarlock_cli::main(args, self_command))
+    }
+
+    #[pymodule_init]
+    fn set_up(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+        crate::exit::install(module.py())
+    }
+}

@@ -1,0 +1,55 @@
+//! Arguments other than tensors. Each wrong one is a `ValueError` or a `TypeError`.
+
+use std::time::Duration;
+
+use oarlock::Op;
+use pyo3::exceptions::{PyOverflowError, PyValueError};
+use pyo3::prelude::*;
+
+/// Extracts ranks, counts, a tag or a color.
+pub fn natural<'py, T: FromPyObjectOwned<'py>>(value: &Bound<'py, PyAny>) -> PyResult<T> {
+    within(value, "ranks, counts, tags and colors are from 0 to 2**64 - 1")
+}
+
+/// Extracts the key of a split.
+pub fn key(value: &Bound<'_, PyAny>) -> PyResult<i64> {
+    within(value, "keys are from -2**63 to 2**63 - 1")
+}
+
+/// Extracts integers. `limits` says what a `T` can hold.
+pub fn within<'py, T: FromPyObjectOwned<'py>>(
+    value: &Bound<'py, PyAny>,
+    limits: &str,
+) -> PyResult<T> {
+    value.extract().map_err(Into::into).map_err(|error: PyErr| {
+        if error.is_instance_of::<PyOverflowError>(value.py()) {
+            PyValueError::new_err(format!("{value} is out of range: {limits}"))
+        } else {
+            error
+        }
+    })
+}
+
+pub fn op(name: &str) -> PyResult<Op> {
+    name.parse().map_err(|error| PyValueError::new_err(format!("{error}")))
+}
+
+/// A communicator's timeout. Infinity is for ever.
+pub fn timeout(seconds: f64) -> PyResult<Duration> {
+    if seconds > 0.0 {
+        Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+    } else {
+        Err(PyValueError::new_err(format!("timeout must be more than 0 seconds, not {seconds}")))
+    }
+}
+
+/// The limit of one wait, which may be 0. There is none for infinity.
+pub fn wait_limit(seconds: Option<f64>) -> PyResult<Option<Duration>> {
+    match seconds {
+        None => Ok(None),
+        Some(seconds) if seconds >= 0.0 => Ok(Duration::try_from_secs_f64(seconds).ok()),
+        Some(seconds) => {
+            Err(PyValueError::new_err(format!("timeout must be 0 seconds or more, not {seconds}")))
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Joining a job.
+
+use std::ops::RangeInclusive;
+
+use oarlock::StoreError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyBytes, PyRange, PyRangeMethods};
+
+use crate::argument::{self, natural};
+use crate::communicator::Communicator;
+use crate::{error, interrupt};
+
+/// Waits for all ranks of the job, which may start in any order, and returns their communicator.
+///
+/// Each option that is left out comes from the environment. With no launcher, the job is a group
+/// of one. `address` is "host:port", where rank 0 listens. In its place, `store` is an object
+/// that all ranks share, with `set(key, value)` and a `get(key)` that returns None for a missing
+/// key. `timeout` is in seconds. `ports` is a range, or a pair of the first and the last.
+#[pyfunction]
+#[pyo3(signature = (
+    *, rank=None, size=None, address=None, timeout=None, transport=None, secret=None, iface=None,
+    ports=None, store=None,
+))]
+#[expect(clippy::too_many_arguments, reason = "they are keywords")]
+pub fn init(
+    py: Python<'_>,
+    #[pyo3(from_py_with = natural)] rank: Option<usize>,
+    #[pyo3(from_py_with = natural)] size: Option<usize>,
+    address: Option<&str>,
+    timeout: Option<f64>,
+    transport: Option<&str>,
+    secret: Option<&str>,
+    iface: Option<&str>,
+    ports: Option<Bound<'_, PyAny>>,
+    store: Option<Bound<'_, PyAny>>,
+) -> PyResult<Communicator> {
+    let mut builder =
+        oarlock::Communicator::builder().interrupt_check(interrupt::signal_check(py)?);
+    if let Some(rank) = rank {
+        builder = builder.rank(rank);
+    }
+    if let Some(size) = size {
+        builder = builder.size(size);
+    }
+    if let Some(address) = address {
+        builder = builder.address(address);
+    }
+    if let Some(seconds) = timeout {
+        builder = builder.timeout(argument::timeout(seconds)?);
+    }
+    if let Some(name) = transport {
+        builder = builder.transport(name.parse().map_err(|error| error::to_python(py, &error))?);
+    }
+    if let Some(secret) = secret {
+        builder = builder.secret(secret);
+    }
+    if let Some(iface) = iface {
+        builder = builder.iface(iface);
+    }
+    if let Some(ports) = ports {
+        builder = builder.ports(port_range(&ports)?);
+    }
+    if let Some(store) = store {
+        builder = builder.store(Store::new(store)?);
+    }
+    Ok(Communicator::new(py, interrupt::in_core(py, || builder.join())?))
+}
+
+fn port_range(ports: &Bound<'_, PyAny>) -> PyResult<RangeInclusive<u16>> {
+    let bounds = match ports.cast::<PyRange>() {
+        Ok(range) if range.step()? == 1 => Some((range.start()?, range.stop()?.saturating_sub(1))),
+        Ok(_) => None,
+        Err(_) => Some(argument::within(ports, "ports are below 65536")?),
+    };
+    bounds
+        .and_then(|(first, last)| Some(first.try_into().ok()?..=last.try_into().ok()?))
+        .filter(|range| !range.is_empty())
+        .ok_or_else(|| PyValueError::new_err(format!("{ports} is no run of ports below 65536")))
+}
+
+/// A store written in Python. What it raises, `init` raises.
+struct Store(Py<PyAny>);
+
+impl Store {
+    fn new(store: Bound<'_, PyAny>) -> PyResult<Store> {
+        if store.hasattr("set")? && store.hasattr("get")? {
+            Ok(Store(store.unbind()))
+        } else {
+            Err(PyTypeError::new_err("a store needs the methods set(key, value) and get(key)"))
+        }
+    }
+
+    fn with<T>(&self, body: impl FnOnce(&Bound<PyAny>) -> PyResult<T>) -> Result<T, StoreError> {
+        Python::attach(|py| {
+            body(self.0.bind(py)).map_err(|exception| {
+                let message = exception.to_string();
+                interrupt::raise_on_return(exception);
+                message.into()
+            })
+        })
+    }
+}
+
+impl oarlock::Store for Store {
+    fn set(&self, key: &str, value: &[u8]) -> Result<(), StoreError> {
+        self.with(|store| {
+            store.call_method1("set", (key, PyBytes::new(store.py(), value))).map(drop)
+        })
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        self.with(|store| {
+            let value: Option<PyBackedBytes> = store.call_method1("get", (key,))?.extract()?;
+            Ok(value.map(|bytes| bytes.to_vec()))
+        })
+    }
+}

@@ -1,0 +1,178 @@
+//! A call's tensors, from Python objects to the spans that the core takes, and the call itself.
+
+use std::fmt;
+use std::sync::Arc;
+
+use oarlock::raw::{self, Call, DType, Parts, Span};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
+
+use crate::communicator::Communicator;
+use crate::interrupt;
+use crate::tensor::{Packed, View};
+use crate::work::{self, Work};
+
+/// What a call gives Python: None, the sender of a `recv`, or a `Work`.
+pub type Returned = PyResult<Option<Outcome>>;
+
+#[derive(IntoPyObject)]
+pub enum Outcome {
+    Sender(usize),
+    Started(Work),
+}
+
+/// What a call does with a tensor on this rank.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+    Update,
+}
+
+/// The tensors of one call. A blocking call on contiguous arrays allocates nothing here.
+pub struct Operands<'a, 'py> {
+    communicator: &'a Bound<'py, Communicator>,
+    wait: bool,
+    /// The first tensor, whose type the others must have.
+    first: Option<(Name, DType)>,
+    memory: Memory,
+}
+
+/// All that must live for as long as a call runs. Dropping it needs no GIL: PyO3 defers that part.
+#[derive(Default)]
+pub struct Memory {
+    owners: Vec<Py<PyAny>>,
+    packed: Vec<(Packed, Access)>,
+}
+
+/// An argument, or an item of one, as errors call it.
+#[derive(Clone, Copy)]
+pub struct Name {
+    argument: &'static str,
+    index: Option<usize>,
+}
+
+impl<'a, 'py> Operands<'a, 'py> {
+    pub fn new(communicator: &'a Bound<'py, Communicator>, wait: bool) -> Self {
+        Operands { communicator, wait, first: None, memory: Memory::default() }
+    }
+
+    /// Adds an argument that is one tensor.
+    pub fn tensor(
+        &mut self,
+        argument: &'static str,
+        tensor: &Bound<'_, PyAny>,
+        access: Access,
+    ) -> PyResult<Span> {
+        if !self.wait {
+            self.memory.owners.push(tensor.clone().unbind());
+        }
+        self.add(Name { argument, index: None }, tensor, access)
+    }
+
+    /// Adds an argument that has a part for each rank: a tensor, or a list of tensors.
+    pub fn parts(
+        &mut self,
+        argument: &'static str,
+        parts: &Bound<'_, PyAny>,
+        counts: Option<Vec<usize>>,
+        access: Access,
+    ) -> PyResult<Parts> {
+        // Another thread could change a list during the call, but not a tuple.
+        let tensors = if let Ok(list) = parts.cast::<PyList>() {
+            list.to_tuple()
+        } else if let Ok(tuple) = parts.cast::<PyTuple>() {
+            tuple.clone()
+        } else {
+            let span = self.tensor(argument, parts, access)?;
+            return Ok(counts.map_or(Parts::Even(span), |counts| Parts::Counted(span, counts)));
+        };
+        if counts.is_some() {
+            let message = format!("{argument} is a list of tensors, which takes no counts");
+            return Err(PyValueError::new_err(message));
+        }
+        let spans = tensors
+            .iter_borrowed()
+            .enumerate()
+            .map(|(index, tensor)| self.add(Name { argument, index: Some(index) }, &tensor, access))
+            .collect::<PyResult<_>>()?;
+        self.memory.owners.push(tensors.into_any().unbind());
+        Ok(Parts::Listed(spans))
+    }
+
+    /// Makes or starts the call, whose spans all came from here.
+    pub fn call(self, call: Call) -> Returned {
+        let Operands { communicator, wait, first, mut memory } = self;
+        let (py, core) = (communicator.py(), communicator.get().core());
+        let dtype = first.map_or(DType::U8, |(_, dtype)| dtype);
+        let has_sender = matches!(call, Call::Recv { .. });
+
+        if wait {
+            let sender = interrupt::in_core(py, || {
+                memory.pack_inputs();
+                raw::run(core, dtype, call).inspect(|_| memory.unpack_outputs())
+            })?;
+            work::settle(py);
+            return Ok(has_sender.then_some(Outcome::Sender(sender)));
+        }
+
+        // A communicator with a call under way must still be there to close at exit.
+        memory.owners.push(communicator.clone().into_any().unbind());
+        let memory = Arc::new(memory);
+        let pending = interrupt::in_core(py, || {
+            memory.pack_inputs();
+            raw::start(core, dtype, call, Box::new(Arc::clone(&memory)))
+        })?;
+        Ok(Some(Outcome::Started(Work::new(py, pending, memory, has_sender))))
+    }
+
+    /// The caller sees to it that `tensor` outlives the call.
+    fn add(&mut self, name: Name, tensor: &Bound<'_, PyAny>, access: Access) -> PyResult<Span> {
+        let mut view = View::of(name, tensor)?;
+        let (first, dtype) = *self.first.get_or_insert((name, view.dtype()));
+        if view.dtype() != dtype {
+            let message = format!("{first} has {dtype} values, but {name} has {}", view.dtype());
+            return Err(PyTypeError::new_err(message));
+        }
+        if access != Access::Read {
+            view.check_writable(name)?;
+        }
+        self.memory.owners.extend(view.take_export());
+        if view.is_plain() {
+            // SAFETY: the tensor and its export outlive the call, which writes it only if checked.
+            return Ok(unsafe { view.span() });
+        }
+        // SAFETY: as above, and `Memory` holds them for as long as it holds the copy.
+        let packed = unsafe { Packed::new(name, view) }?;
+        let span = packed.span();
+        self.memory.packed.push((packed, access));
+        Ok(span)
+    }
+}
+
+impl Memory {
+    /// Whether the call's results are not yet in the caller's tensors when it ends.
+    pub fn has_packed_outputs(&self) -> bool {
+        self.packed_except(Access::Read).next().is_some()
+    }
+
+    pub fn unpack_outputs(&self) {
+        self.packed_except(Access::Read).for_each(Packed::unpack);
+    }
+
+    fn pack_inputs(&self) {
+        self.packed_except(Access::Write).for_each(Packed::pack);
+    }
+
+    fn packed_except(&self, skipped: Access) -> impl Iterator<Item = &Packed> {
+        self.packed.iter().filter(move |(_, access)| *access != skipped).map(|(packed, _)| packed)
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.argument)?;
+        self.index.map_or(Ok(()), |index| write!(f, "[{index}]"))
+    }
+}

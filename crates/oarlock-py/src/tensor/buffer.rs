@@ -1,0 +1,68 @@
+//! Objects with the buffer protocol.
+
+use std::ffi::CStr;
+
+use oarlock::raw::DType;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
+
+use super::layout::{Layout, dimensions};
+use super::{Refusal, View, opaque};
+
+pub fn is_spoken_by(object: &Bound<'_, PyAny>) -> bool {
+    // SAFETY: the object is live, and this thread has the GIL.
+    unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) != 0 }
+}
+
+pub fn view(object: &Bound<'_, PyAny>) -> Result<View, Refusal> {
+    // A memoryview holds the buffer for us: releasing one ourselves would need the GIL.
+    let export = PyMemoryView::from(object)?;
+    let mut buffer = ffi::Py_buffer::new();
+    // SAFETY: both pointers are valid for the call.
+    if unsafe { ffi::PyObject_GetBuffer(export.as_ptr(), &mut buffer, ffi::PyBUF_RECORDS_RO) } != 0
+    {
+        return Err(PyErr::fetch(object.py()).into());
+    }
+    // SAFETY: a buffer asked for as records has a format, and a shape and strides of `ndim`.
+    let (format, shape, strides) = unsafe {
+        let ffi::Py_buffer { format, ndim, shape, strides, .. } = buffer;
+        (CStr::from_ptr(format), dimensions(shape, ndim), dimensions(strides, ndim))
+    };
+    let view = dtype(format.to_bytes(), buffer.itemsize as usize).and_then(|dtype| {
+        Ok(View::new(buffer.buf.cast(), dtype, Layout::new(dtype.size(), shape, strides, 1)?))
+    });
+    let is_read_only = buffer.readonly != 0;
+    // SAFETY: the buffer was filled above, and nothing borrows from it any more.
+    unsafe { ffi::PyBuffer_Release(&mut buffer) };
+    Ok(View { is_read_only, export: Some(export.into_any().unbind()), ..view? })
+}
+
+/// Reads a format of the `struct` module.
+fn dtype(format: &[u8], size: usize) -> Result<DType, Refusal> {
+    let code = match format {
+        [b'@' | b'=' | b'<', code @ ..] => code,
+        code => code,
+    };
+    Ok(match (code, size) {
+        (b"?", 1) => DType::Bool,
+        (b"b", 1) => DType::I8,
+        (b"B", 1) => DType::U8,
+        (b"h", 2) => DType::I16,
+        (b"H", 2) => DType::U16,
+        (b"i" | b"l", 4) => DType::I32,
+        (b"I" | b"L", 4) => DType::U32,
+        (b"l" | b"q" | b"n", 8) => DType::I64,
+        (b"L" | b"Q" | b"N", 8) => DType::U64,
+        (b"e", 2) => DType::F16,
+        (b"f", 4) => DType::F32,
+        (b"d", 8) => DType::F64,
+        (b"Zf" | b"F", 8) => DType::Complex64,
+        (b"Zd" | b"D", 16) => DType::Complex128,
+        // The names of a structure's fields stand between colons.
+        _ if code.split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O')) => {
+            return Err(Refusal::holds_objects());
+        }
+        _ => opaque(size)?,
+    })
+}

@@ -1,0 +1,121 @@
+//! NumPy arrays, read straight from their C structure.
+//!
+//! That is several times faster than the buffer protocol, which also refuses bfloat16. Only fields
+//! that NumPy 1 and 2 keep in the same place are read.
+
+use std::ffi::c_int;
+
+use oarlock::raw::DType;
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+use pyo3::{ffi, intern};
+
+use super::layout::{Layout, dimensions};
+use super::{Refusal, View, opaque};
+
+const WRITEABLE: c_int = 0x400;
+
+/// The start of `PyArrayObject`.
+#[repr(C)]
+struct Array {
+    head: ffi::PyObject,
+    data: *mut u8,
+    ndim: c_int,
+    shape: *const isize,
+    strides: *const isize,
+    base: *mut ffi::PyObject,
+    descr: *mut Descr,
+    flags: c_int,
+}
+
+/// The start of `PyArray_Descr`.
+#[repr(C)]
+struct Descr {
+    head: ffi::PyObject,
+    scalar_type: *mut ffi::PyTypeObject,
+    kind: u8,
+    code: u8,
+    byte_order: u8,
+    unused: u8,
+    number: c_int,
+}
+
+/// Proof that a type is `numpy.ndarray` or a subclass, from a NumPy whose layout is known.
+#[derive(Clone, Copy)]
+pub struct ArrayType(());
+
+impl ArrayType {
+    pub fn of(class: &Bound<'_, PyType>) -> PyResult<Option<ArrayType>> {
+        // If nothing has imported NumPy, this is no array, and there is no need to.
+        let modules = class.py().import("sys")?.getattr("modules")?;
+        let numpy = modules.call_method1("get", ("numpy",))?;
+        let Some(ndarray) = numpy.getattr_opt("ndarray")? else { return Ok(None) };
+        let version: String = numpy.getattr("__version__")?.extract()?;
+        let is_known = matches!(version.split('.').next(), Some("1" | "2"));
+        Ok((is_known && class.is_subclass(&ndarray)?).then_some(ArrayType(())))
+    }
+
+    /// # Safety
+    /// `array` must have the type that this was made from.
+    #[inline]
+    pub unsafe fn view(self, array: &Bound<'_, PyAny>) -> Result<View, Refusal> {
+        let fields = array.as_ptr().cast::<Array>();
+        // SAFETY: an array always has a descriptor, and the GIL keeps both as they are.
+        let (descr, number, byte_order) = unsafe {
+            let descr = (*fields).descr;
+            (descr, (*descr).number, (*descr).byte_order)
+        };
+        let is_native = byte_order != b'>';
+        let dtype = match builtin_dtype(number) {
+            Some(dtype) if is_native => dtype,
+            _ => {
+                // SAFETY: the descriptor is a live Python object.
+                let descr = unsafe { Bound::from_borrowed_ptr(array.py(), descr.cast()) };
+                other_dtype(&descr, is_native)?
+            }
+        };
+        // SAFETY: shape and strides have `ndim` entries each, and no Python code runs meanwhile.
+        let (data, flags, shape, strides) = unsafe {
+            let Array { data, flags, ndim, shape, strides, .. } = *fields;
+            (data, flags, dimensions(shape, ndim), dimensions(strides, ndim))
+        };
+        let layout = Layout::new(dtype.size(), shape, strides, 1)?;
+        Ok(View { is_read_only: flags & WRITEABLE == 0, ..View::new(data, dtype, layout) })
+    }
+}
+
+/// By the numbers of `NPY_TYPES`.
+fn builtin_dtype(number: c_int) -> Option<DType> {
+    Some(match number {
+        0 => DType::Bool,
+        1 => DType::I8,
+        2 => DType::U8,
+        3 => DType::I16,
+        4 => DType::U16,
+        5 => DType::I32,
+        6 => DType::U32,
+        7 | 9 => DType::I64,
+        8 | 10 => DType::U64,
+        11 => DType::F32,
+        12 => DType::F64,
+        14 => DType::Complex64,
+        15 => DType::Complex128,
+        23 => DType::F16,
+        _ => return None,
+    })
+}
+
+fn other_dtype(descr: &Bound<'_, PyAny>, is_native: bool) -> Result<DType, Refusal> {
+    let py = descr.py();
+    if descr.getattr(intern!(py, "hasobject"))?.is_truthy()? {
+        return Err(Refusal::holds_objects());
+    }
+    let size = descr.getattr(intern!(py, "itemsize"))?.extract()?;
+    // Packages such as ml_dtypes add these two, under numbers that differ from run to run.
+    let name = descr.getattr(intern!(py, "type"))?.getattr(intern!(py, "__name__"))?;
+    match (name.extract()?, size) {
+        ("bfloat16", 2) if is_native => Ok(DType::BF16),
+        ("complex32", 4) if is_native => Ok(DType::Complex32),
+        _ => opaque(size),
+    }
+}

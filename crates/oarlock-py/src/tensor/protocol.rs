@@ -1,0 +1,115 @@
+//! Which protocol reads which type. It is worked out once for each type.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use oarlock::raw::DType;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
+use super::dlpack::{self, Exchange};
+use super::numpy::ArrayType;
+use super::packed::Signs;
+use super::{Refusal, View, buffer};
+
+/// A program that makes classes without end must not fill memory with them.
+const KNOWN_TYPES_MAX: usize = 32;
+
+#[derive(Clone, Copy)]
+pub struct Protocol {
+    kind: Kind,
+    /// PyTorch conjugates and negates by setting a bit, of which DLPack says nothing.
+    has_lazy_signs: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    NumPy(ArrayType),
+    Exchange(Exchange),
+    Other,
+}
+
+impl Protocol {
+    #[inline]
+    pub fn of(tensor: &Bound<'_, PyAny>) -> PyResult<Protocol> {
+        let class = tensor.get_type_ptr().cast();
+        let known = known_types(tensor.py())
+            .iter()
+            .find_map(|(known, protocol)| (known.as_ptr() == class).then_some(*protocol));
+        known.map_or_else(|| Protocol::learn(tensor.get_type()), Ok)
+    }
+
+    #[cold]
+    fn learn(class: Bound<'_, PyType>) -> PyResult<Protocol> {
+        let kind = match ArrayType::of(&class)? {
+            Some(array_type) => Kind::NumPy(array_type),
+            None => Exchange::of(&class)?.map_or(Kind::Other, Kind::Exchange),
+        };
+        let has_lazy_signs = class.hasattr("is_neg")? && class.hasattr("is_conj")?;
+        let protocol = Protocol { kind, has_lazy_signs };
+
+        let mut known = known_types(class.py());
+        // Freeing a class can run Python code, so that waits until the lock is gone.
+        let oldest = (known.len() == KNOWN_TYPES_MAX).then(|| known.remove(0));
+        known.push((class.unbind(), protocol));
+        drop(known);
+        drop(oldest);
+        Ok(protocol)
+    }
+
+    /// Reads the tensor that this protocol came from.
+    #[inline]
+    pub fn view(self, tensor: &Bound<'_, PyAny>) -> Result<View, Refusal> {
+        let mut view = match self.kind {
+            // SAFETY: the tensor has the type that this was made from.
+            Kind::NumPy(array_type) => unsafe { array_type.view(tensor) },
+            // SAFETY: as above.
+            Kind::Exchange(exchange) => unsafe { exchange.view(tensor) },
+            Kind::Other => view_other(tensor),
+        }?;
+        if self.has_lazy_signs {
+            view.signs = lazy_signs(tensor, view.dtype)?;
+        }
+        Ok(view)
+    }
+}
+
+fn view_other(tensor: &Bound<'_, PyAny>) -> Result<View, Refusal> {
+    let has_dlpack = || tensor.hasattr(intern!(tensor.py(), "__dlpack__"));
+    if buffer::is_spoken_by(tensor) {
+        match buffer::view(tensor) {
+            // The buffer protocol has no words for bfloat16, or for a device.
+            Err(Refusal::Raised(_)) if has_dlpack()? => dlpack::view(tensor),
+            result => result,
+        }
+    } else if has_dlpack()? {
+        dlpack::view(tensor)
+    } else {
+        Err(Refusal::Type(format!(
+            "must be a tensor (NumPy, PyTorch, or anything with the buffer protocol or DLPack), \
+             not {}",
+            tensor.get_type().name()?
+        )))
+    }
+}
+
+fn lazy_signs(tensor: &Bound<'_, PyAny>, dtype: DType) -> Result<Signs, Refusal> {
+    use DType::{BF16, Complex32, Complex64, Complex128, F16, F32, F64};
+    let py = tensor.py();
+    let is_negated = tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?;
+    match dtype {
+        Complex32 | Complex64 | Complex128 => {
+            let is_conjugated = tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?;
+            Ok(Signs::of_complex(dtype.size(), is_negated, is_negated != is_conjugated))
+        }
+        F16 | BF16 | F32 | F64 => Ok(Signs::of_real(dtype.size(), is_negated)),
+        _ if is_negated => Err(Refusal::Value("is a negated view: pass its resolve_neg()".into())),
+        _ => Ok(Signs::default()),
+    }
+}
+
+/// Locked only under the GIL, so that a fork never copies it locked.
+fn known_types(_: Python<'_>) -> MutexGuard<'static, Vec<(Py<PyType>, Protocol)>> {
+    static TYPES: Mutex<Vec<(Py<PyType>, Protocol)>> = Mutex::new(Vec::new());
+    TYPES.lock().unwrap_or_else(PoisonError::into_inner)
+}
