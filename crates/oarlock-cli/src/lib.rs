@@ -1,10 +1,58 @@
 //! The oarlock command.
 
+mod bench;
+mod failure;
+mod run;
+
 use std::ffi::OsString;
+use std::io::{self, Write};
+use std::iter;
+use std::time::Duration;
+
+use clap::Parser;
+
+/// Collective communication for distributed training.
+#[derive(Parser)]
+#[command(name = "oarlock", version)]
+enum Command {
+    /// Start the ranks of a job on this machine
+    Run(run::Options),
+    /// Time a collective, and check its results
+    Bench(bench::Options),
+}
 
 /// Runs the command and returns its exit status. `args` leaves out the program's name, and
 /// `self_command` is how to run this command again.
+///
+/// It takes over the process's signals and children, so the caller should exit afterwards.
 pub fn main(args: Vec<OsString>, self_command: Vec<OsString>) -> i32 {
-    let _ = (args, self_command);
-    2
+    let outcome = match Command::try_parse_from(iter::once("oarlock".into()).chain(args.clone())) {
+        Ok(Command::Run(options)) => run::main(options),
+        Ok(Command::Bench(options)) => bench::main(&options, [self_command, args].concat()),
+        Err(usage) => {
+            let _ = usage.print();
+            return usage.exit_code();
+        }
+    };
+    outcome.map_or_else(
+        |failure| {
+            say(&failure.message);
+            failure.status
+        },
+        |()| 0,
+    )
+}
+
+/// Tells the user something. Unlike `eprintln!` it survives a closed terminal, and writes once.
+fn say(message: &str) {
+    let _ = io::stderr().write_all(format!("oarlock: {message}\n").as_bytes());
+}
+
+fn parse_ranks(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|&ranks| ranks > 0).ok_or("give a whole number of ranks, at least 1")
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=1e9).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds, such as 0.5 or 30")
 }

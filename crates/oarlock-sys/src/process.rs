@@ -1,1 +1,231 @@
 //! Starting, placing and ending processes.
+
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::{fs, mem, ptr};
+
+pub use rustix::process::Signal;
+use rustix::process::{Pid, WaitOptions, getpgid, kill_process, kill_process_group, waitpid};
+
+/// The guard leads the family's process group. Each line that it reads lists the launcher's
+/// children. The end of its input means that the launcher is done or dead, so it kills those with
+/// their descendants, which may have left the group, and then the group with itself.
+///
+/// It is a shell so that it starts at once, and outlives whatever kills the launcher by name.
+const GUARD: &str = r#"
+trap '' HUP INT QUIT TERM USR1 USR2 TSTP TTIN TTOU
+echo
+while read -r line; do members=$line; done
+end() {
+    kill -STOP "$1"
+    for child in $(cat /proc/"$1"/task/*/children || pgrep -P "$1"); do end "$child"; done
+    kill -KILL "$1"
+}
+for member in $members; do end "$member"; done
+kill -KILL 0
+"#;
+
+/// Child processes that end, with all their descendants, when this is dropped or this process
+/// dies. A process can have one family at a time, and must start no other children meanwhile.
+pub struct Family {
+    guard: Child,
+    /// The children that were spawned and have not been seen to exit.
+    members: Vec<Child>,
+    /// Children from before the family, such as those of a shell that `exec` replaced.
+    strangers: Vec<Pid>,
+}
+
+impl Family {
+    /// Starts the guard.
+    pub fn new() -> io::Result<Family> {
+        let strangers = children();
+        let mut guard = Command::new("/bin/sh")
+            .args(["-c", GUARD])
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()?;
+        // No signal may go to the group before the guard ignores it.
+        guard.stdout.take().expect("piped").read_exact(&mut [0])?;
+        adopt_orphans(true);
+        Ok(Family { guard, members: Vec::new(), strangers })
+    }
+
+    /// Starts a member, and returns its process id.
+    pub fn spawn(&mut self, command: &mut Command) -> io::Result<u32> {
+        let child = command.process_group(self.guard.id() as i32).spawn()?;
+        let pid = child.id();
+        self.members.push(child);
+        self.brief_guard();
+        Ok(pid)
+    }
+
+    /// Returns the process id and status of each member that has exited since the last call.
+    /// Call it now and then even if none has, so that the guard learns of adopted orphans.
+    pub fn reap(&mut self) -> Vec<(u32, ExitStatus)> {
+        let mut exits = Vec::new();
+        self.members.retain_mut(|member| {
+            let status = member.try_wait().ok().flatten();
+            exits.extend(status.map(|status| (member.id(), status)));
+            status.is_none()
+        });
+        for orphan in self.orphans() {
+            let _ = waitpid(Some(orphan), WaitOptions::NOHANG);
+        }
+        self.brief_guard();
+        exits
+    }
+
+    /// Sends a signal to the members and their process groups, as a terminal would.
+    pub fn signal(&self, signal: Signal) {
+        let group = Pid::from_child(&self.guard);
+        let members = self.members.iter().map(Pid::from_child);
+        // Errors mean that the receiver has gone already.
+        if signal == Signal::KILL {
+            // The guard can't ignore this one, and has work left.
+            members.for_each(|member| _ = kill_process(member, signal));
+        } else {
+            // Wrappers such as `timeout` move to a group of their own.
+            let leaders = members.filter(|&member| getpgid(Some(member)) == Ok(member));
+            leaders.chain([group]).for_each(|group| _ = kill_process_group(group, signal));
+        }
+    }
+
+    fn orphans(&self) -> Vec<Pid> {
+        let spawned: Vec<_> =
+            self.members.iter().chain([&self.guard]).map(Pid::from_child).collect();
+        let mut orphans = children();
+        orphans.retain(|pid| !spawned.contains(pid) && !self.strangers.contains(pid));
+        orphans
+    }
+
+    fn brief_guard(&mut self) {
+        let pids = self.members.iter().map(Pid::from_child).chain(self.orphans());
+        let line = pids.map(|pid| format!("{} ", pid.as_raw_pid())).collect::<String>() + "\n";
+        if let Some(pipe) = &mut self.guard.stdin {
+            let _ = pipe.write_all(line.as_bytes());
+        }
+    }
+}
+
+impl Drop for Family {
+    fn drop(&mut self) {
+        self.brief_guard();
+        let _ = self.guard.wait(); // Closes its input first.
+        for mut member in self.members.drain(..) {
+            let _ = (member.kill(), member.wait());
+        }
+        // Each death may leave new orphans. Once none is left, their ports and memory are free.
+        let killable = |orphan: &Pid| kill_process(*orphan, Signal::KILL).is_ok();
+        while let Some(orphan) = self.orphans().into_iter().find(killable) {
+            let _ = waitpid(Some(orphan), WaitOptions::empty());
+        }
+        adopt_orphans(false);
+    }
+}
+
+/// This process's children, where the system lists them.
+fn children() -> Vec<Pid> {
+    let threads = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    let lists =
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
+    let list = lists.collect::<Vec<_>>().join(" ");
+    list.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+}
+
+/// Makes descendants whose parent dies children of this process, where the system can.
+fn adopt_orphans(adopt: bool) {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::set_child_subreaper(adopt.then(rustix::process::getpid));
+    #[cfg(not(target_os = "linux"))]
+    let _ = adopt;
+}
+
+/// Whether this process ignores a signal, as it does `HUP` under `nohup`.
+pub fn ignores(signal: Signal) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal.as_raw(), ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Stops this process, and returns once it is continued.
+pub fn suspend() {
+    // SAFETY: `raise` has no preconditions. Unlike `kill`, it acts before it returns.
+    unsafe { libc::raise(libc::SIGSTOP) };
+}
+
+/// Waits until one of the pipes has bytes or has been closed, and returns the first such index.
+pub fn first_readable<const N: usize>(pipes: [BorrowedFd<'_>; N]) -> io::Result<usize> {
+    let mut polled =
+        pipes.map(|pipe| libc::pollfd { fd: pipe.as_raw_fd(), events: libc::POLLIN, revents: 0 });
+    // SAFETY: the array has `N` entries, and their descriptors are borrowed.
+    while unsafe { libc::poll(polled.as_mut_ptr(), N as libc::nfds_t, -1) } < 0 {
+        let error = io::Error::last_os_error();
+        if error.kind() != io::ErrorKind::Interrupted {
+            return Err(error);
+        }
+    }
+    Ok(polled.iter().position(|pipe| pipe.revents != 0).unwrap_or(0))
+}
+
+/// The most memory that this process has had resident, in bytes.
+pub fn peak_memory_bytes() -> u64 {
+    // SAFETY: all zeros is a valid `rusage`, which the call only fills in.
+    let usage = unsafe {
+        let mut usage: libc::rusage = mem::zeroed();
+        libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+        usage
+    };
+    usage.ru_maxrss as u64 * if cfg!(target_os = "macos") { 1 } else { 1024 }
+}
+
+/// The name of this machine. Its network namespaces share the name, as they do its CPUs.
+pub fn machine_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub use affinity::{pin_thread, pinnable_cpus};
+
+#[cfg(target_os = "linux")]
+mod affinity {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+    /// The CPUs that this thread may be pinned to: one of each core, and then their siblings.
+    pub fn pinnable_cpus() -> Vec<usize> {
+        let Ok(allowed) = sched_getaffinity(None) else { return Vec::new() };
+        let mut cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
+        cpus.sort_by_cached_key(|&cpu| first_of_core(cpu).is_some_and(|first| first != cpu));
+        cpus
+    }
+
+    /// Keeps this thread on one of [`pinnable_cpus`], and returns whether the system agreed.
+    pub fn pin_thread(cpu: usize) -> bool {
+        let mut only = CpuSet::new();
+        only.set(cpu);
+        sched_setaffinity(None, &only).is_ok()
+    }
+
+    fn first_of_core(cpu: usize) -> Option<usize> {
+        let path = format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
+        std::fs::read_to_string(path).ok()?.trim().split([',', '-']).next()?.parse().ok()
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod affinity {
+    /// No CPUs: this system does not pin threads.
+    pub fn pinnable_cpus() -> Vec<usize> {
+        Vec::new()
+    }
+
+    /// Returns `false`: this system does not pin threads.
+    pub fn pin_thread(_cpu: usize) -> bool {
+        false
+    }
+}

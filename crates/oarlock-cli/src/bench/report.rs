@@ -1,0 +1,104 @@
+//! Sizes and results as people and programs read them.
+
+use std::io::{self, Write};
+
+const UNITS: [(&str, usize); 3] = [("G", 1 << 30), ("M", 1 << 20), ("K", 1 << 10)];
+
+/// The result at one size. `docs/command.md` explains the fields.
+#[derive(serde::Serialize)]
+pub struct Row {
+    pub op: String,
+    pub bytes: usize,
+    pub ranks: usize,
+    pub transport: &'static str,
+    pub median_us: f64,
+    pub p10_us: f64,
+    pub p90_us: f64,
+    pub dtype: String,
+    pub reduce_op: Option<String>,
+    pub rewrite: bool,
+    pub pinned: bool,
+    pub instruction_set: &'static str,
+    pub samples: usize,
+    pub calls: usize,
+    pub peak_memory_bytes: u64,
+}
+
+impl Row {
+    pub fn print(&self, json: bool, first: bool) -> io::Result<()> {
+        let mut out = io::stdout().lock();
+        if json {
+            return writeln!(out, "{}", serde_json::to_string(self)?);
+        }
+        if first {
+            writeln!(out, "{}\n", self.title())?;
+            writeln!(out, "{}", columns(["size", "median µs", "p10 µs", "p90 µs", "GB/s"]))?;
+        }
+        let rate = self.bytes as f64 / self.median_us / 1e3;
+        let [median, p10, p90, rate] = [self.median_us, self.p10_us, self.p90_us, rate].map(figure);
+        writeln!(out, "{}", columns([&format_bytes(self.bytes), &median, &p10, &p90, &rate]))
+    }
+
+    fn title(&self) -> String {
+        let Row { op, dtype, ranks, transport, .. } = self;
+        let plural = if *ranks == 1 { "" } else { "s" };
+        let facts = [
+            Some(op.clone()),
+            (self.bytes > 0).then(|| dtype.clone()),
+            self.reduce_op.as_ref().map(|op| format!("{op} with {}", self.instruction_set)),
+            Some(format!("{ranks} rank{plural} over {transport}")),
+            Some(if self.pinned { "pinned" } else { "not pinned" }.into()),
+            self.rewrite.then(|| "input rewritten".into()),
+        ];
+        facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+}
+
+fn columns(cells: [&str; 5]) -> String {
+    cells.map(|cell| format!("{cell:>11}")).concat()
+}
+
+/// Three digits, or all those before the point.
+fn figure(value: f64) -> String {
+    let decimals = [100.0, 10.0, 1.0].into_iter().filter(|&limit| value < limit).count();
+    format!("{value:.decimals$}")
+}
+
+fn format_bytes(bytes: usize) -> String {
+    match UNITS.into_iter().find(|&(_, unit)| bytes > 0 && bytes.is_multiple_of(unit)) {
+        Some((letter, unit)) => format!("{} {letter}iB", bytes / unit),
+        None => format!("{bytes} B"),
+    }
+}
+
+pub fn parse_bytes(text: &str) -> Result<usize, &'static str> {
+    let text = text.to_ascii_uppercase();
+    let text = text.trim();
+    let with_unit = UNITS.into_iter().find_map(|(letter, unit)| {
+        let (digits, rest) = text.split_once(letter)?;
+        ["", "B", "IB"].contains(&rest).then_some((digits, unit))
+    });
+    let (digits, unit) = with_unit.unwrap_or((text.strip_suffix('B').unwrap_or(text), 1));
+    let bytes = digits.trim().parse().ok().and_then(|count: usize| count.checked_mul(unit));
+    bytes.filter(|&bytes| bytes > 0).ok_or("give whole numbers of bytes above 0, such as 64,1K,4M")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_they_are_printed() {
+        for bytes in [1, 1000, 1 << 10, 1536, 640 << 20, 3 << 30] {
+            assert_eq!(parse_bytes(&format_bytes(bytes)), Ok(bytes));
+        }
+        assert_eq!(parse_bytes("16k"), Ok(16384));
+    }
+
+    #[test]
+    fn what_is_no_size_is_refused() {
+        for text in ["", "0", "K", "-1", "1.5M", "4X", "1K1", "99999999999999G"] {
+            assert!(parse_bytes(text).is_err(), "{text}");
+        }
+    }
+}

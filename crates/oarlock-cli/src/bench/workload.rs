@@ -1,0 +1,128 @@
+//! One collective at one size: its buffers, its calls, and the check of what they give.
+
+use oarlock::raw::{self, DType};
+use oarlock::{Communicator, Op};
+
+use super::collective::{Collective, Origin};
+use super::tensor::{self, Tensor};
+use super::values::Values;
+use crate::failure::{Failure, Result};
+
+pub struct Workload<'a> {
+    comm: &'a Communicator,
+    collective: Collective,
+    values: Values,
+    part_bytes: usize,
+    input: Tensor,
+    /// Empty if the call is in place.
+    output: Tensor,
+    /// The tile of each part of the input.
+    tiles: Vec<Vec<u8>>,
+    /// The root of the next call. It rotates, or a root could run ahead and hide the latency.
+    root: usize,
+    calls: usize,
+    calls_at_write: usize,
+}
+
+impl<'a> Workload<'a> {
+    /// Rounds `bytes` down to equal parts of whole elements, and up to one element in each.
+    pub fn new(
+        comm: &'a Communicator,
+        collective: Collective,
+        dtype: DType,
+        op: Op,
+        bytes: usize,
+    ) -> Result<Workload<'a>> {
+        let (input_parts, output_parts) = collective.parts(comm.size());
+        let parts = input_parts.max(output_parts).max(1);
+        let part_bytes = (bytes / parts / dtype.size()).max(1) * dtype.size();
+        Ok(Workload {
+            comm,
+            collective,
+            values: Values { dtype, op, ranks: comm.size(), round: 0 },
+            part_bytes,
+            input: Tensor::on_heap(input_parts * part_bytes)?,
+            output: Tensor::on_heap(output_parts * part_bytes)?,
+            tiles: Vec::new(),
+            root: 0,
+            calls: 0,
+            calls_at_write: 0,
+        })
+    }
+
+    /// The size of the larger buffer.
+    pub fn bytes(&mut self) -> usize {
+        self.input.bytes().len().max(self.output.bytes().len())
+    }
+
+    /// How many calls have been made.
+    pub fn calls(&self) -> usize {
+        self.calls
+    }
+
+    /// How many calls it takes for every rank to have played every role.
+    pub fn calls_per_cycle(&self) -> usize {
+        if self.collective.has_root() { self.comm.size() } else { 1 }
+    }
+
+    /// How many calls may follow one writing of the input before its values overflow.
+    pub fn calls_per_write(&self) -> usize {
+        match self.collective {
+            Collective::AllReduce | Collective::Reduce => self.values.reductions_max(),
+            _ => usize::MAX,
+        }
+    }
+
+    /// How many of [`Self::calls_per_write`] are left.
+    pub fn calls_left(&self) -> usize {
+        self.calls_per_write().saturating_sub(self.calls - self.calls_at_write)
+    }
+
+    pub fn write_input(&mut self) {
+        for (part, tile) in self.input.bytes().chunks_mut(self.part_bytes).zip(&self.tiles) {
+            for chunk in part.chunks_mut(tile.len()) {
+                chunk.copy_from_slice(&tile[..chunk.len()]);
+            }
+        }
+        self.calls_at_write = self.calls;
+    }
+
+    /// Makes `count` calls back to back.
+    #[inline]
+    pub fn call(&mut self, count: usize) -> Result<()> {
+        let Values { dtype, op, ranks, .. } = self.values;
+        self.calls += count;
+        tensor::lend([&mut self.input, &mut self.output], |[input, output]| {
+            for _ in 0..count {
+                raw::run(self.comm, dtype, self.collective.call(input, output, self.root, op))?;
+                self.root = if self.root + 1 == ranks { 0 } else { self.root + 1 };
+            }
+            Ok(())
+        })
+    }
+
+    /// Makes a call on new values, and checks every element of the result.
+    pub fn check(&mut self) -> Result<()> {
+        let (collective, rank, root) = (self.collective, self.comm.rank(), self.root);
+        let (input_parts, output_parts) = collective.parts(self.comm.size());
+        self.values.round += 1;
+        self.tiles =
+            (0..input_parts).map(|part| self.values.tile(&Origin::Copy { rank, part })).collect();
+        self.write_input();
+        self.call(1)?;
+
+        let bytes = self.bytes();
+        let result = if output_parts == 0 { &mut self.input } else { &mut self.output };
+        for (index, part) in result.bytes().chunks(self.part_bytes).enumerate() {
+            let origin = collective.origin(rank, index, root);
+            if let Some(wrong) = origin.and_then(|origin| self.values.first_wrong(part, &origin)) {
+                let element = index * self.part_bytes / self.values.dtype.size() + wrong;
+                return Err(Failure::new(format!(
+                    "{collective} of {bytes} bytes gave rank {rank} a wrong value at element \
+                     {element}; please report this as a bug, with the command line"
+                )));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! `oarlock run`: starts the ranks of a job on this machine, and sees them to their end.
+
+mod environment;
+mod output;
+mod supervisor;
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, IsTerminal};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use oarlock_sys::process::Family;
+
+use self::environment::Environment;
+use self::output::{Relay, Stream};
+use self::supervisor::Inbox;
+use crate::failure::{Failure, Result};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How many ranks to start
+    #[arg(short = 'n', long, value_parser = crate::parse_ranks)]
+    pub ranks: usize,
+
+    /// How long ranks may take to exit once told to, before they are killed
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = crate::parse_seconds)]
+    pub grace: Duration,
+
+    /// Leave standard output as the ranks write it; standard error is still labelled
+    #[arg(long)]
+    pub no_label: bool,
+
+    /// The program that each rank runs, and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+pub fn main(options: Options) -> Result<()> {
+    let environment = Environment::new(options.ranks)?;
+    let inbox = Inbox::open().map_err(Failure::to("handle signals"))?;
+    // The family is dropped before the relay, which so passes on all that the ranks wrote.
+    let mut relay = Relay::new(options.ranks).map_err(Failure::to("open a pipe"))?;
+    let mut family = Family::new().map_err(Failure::to("start /bin/sh to guard the job"))?;
+
+    let mut pids = Vec::new();
+    for rank in 0..options.ranks {
+        let pid = command(&options, rank, &mut relay)
+            .and_then(|mut command| family.spawn(command.envs(environment.of(rank))));
+        pids.push(pid.map_err(|cause| not_started(&options, rank, &cause))?);
+    }
+    supervisor::watch(&mut family, &pids, &inbox, options.grace)
+}
+
+fn command(options: &Options, rank: usize, relay: &mut Relay) -> io::Result<Command> {
+    let mut command = Command::new(&options.command[0]);
+    command.args(&options.command[1..]).stderr(relay.pipe(rank, Stream::Stderr)?);
+    if !options.no_label {
+        command.stdout(relay.pipe(rank, Stream::Stdout)?);
+    }
+    // Ranks are a background group, which the system would stop for reading the terminal.
+    if rank > 0 || io::stdin().is_terminal() {
+        command.stdin(Stdio::null());
+    }
+    Ok(command)
+}
+
+/// The statuses are those of a shell.
+fn not_started(options: &Options, rank: usize, cause: &io::Error) -> Failure {
+    let program = options.command[0].display().to_string();
+    let (status, cure) = match cause.kind() {
+        ErrorKind::NotFound => (127, "check its name and PATH"),
+        ErrorKind::PermissionDenied => (126, "make it executable"),
+        _ => (1, "check the program, and the limits that `ulimit -a` shows"),
+    };
+    let cure = if program.ends_with(".py") && status != 1 {
+        format!("try `oarlock run -n {} -- python {program}`", options.ranks)
+    } else {
+        cure.to_owned()
+    };
+    Failure {
+        message: format!("could not start {program} as rank {rank}: {cause}; {cure}"),
+        status,
+    }
+}
