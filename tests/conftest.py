@@ -1,0 +1,82 @@
+"""Fixtures that start ranks, and leave none behind."""
+
+import pytest
+
+from harness.job import Job, Rank
+
+PATHS = {
+    "shm": {"transport": "shm"},
+    "tcp": {"transport": "tcp"},
+    "tcp6": {"transport": "tcp", "host": "[::1]"},
+}
+SIZES = [1, 2, 3, 5, 8]
+
+
+@pytest.fixture
+def spawn():
+    """Starts a job's processes, which have not joined yet. Keywords set environment variables."""
+    everyone = Job()
+
+    def spawn(size, prefix=(), **settings):
+        job = Job(Rank(prefix, **settings) for _ in range(size))
+        everyone.extend(job)
+        return job
+
+    yield spawn
+    everyone.discard()
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def pool():
+    """Processes that many tests use in turn, as starting one costs more than most tests do."""
+    pool = Job()
+    yield pool
+    pool.discard()
+
+
+@pytest.fixture
+def launch(pool, request):
+    """Joins pooled processes into a new job, for a test that leaves them as it found them."""
+    failures = request.session.testsfailed
+    jobs = []
+
+    def launch(size, **options):
+        assert not jobs, "a test has one pooled job"
+        pool.extend(Rank() for _ in range(size - len(pool)))
+        jobs.append(Job(pool[:size]))
+        return jobs[0].join(**options)
+
+    yield launch
+    if request.session.testsfailed > failures:
+        pool.discard()
+    elif jobs:
+        jobs[0].run(lambda comm: comm.close())
+
+
+@pytest.fixture(params=[(path, n) for path in PATHS for n in SIZES], ids="{0[0]}-{0[1]}".format)
+def world(request, launch):
+    """A job of each size, on each path."""
+    path, size = request.param
+    job = launch(size, **PATHS[path])
+    job.path = path
+    return job
+
+
+@pytest.fixture
+def solo(launch):
+    return launch(1)[0]
+
+
+@pytest.fixture
+def pair(launch, transport):
+    return launch(2, transport=transport)
+
+
+@pytest.fixture
+def trio(launch, transport):
+    return launch(3, transport=transport)

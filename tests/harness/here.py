@@ -1,0 +1,3 @@
+"""What a rank keeps from one function to the next. A test may set any attribute of this module."""
+
+comm = None

@@ -1,0 +1,196 @@
+"""How ranks find each other, and whom they keep out."""
+
+import contextlib
+import os
+import socket
+import time
+
+import pytest
+
+import oarlock
+from harness import here
+from harness.job import Job, eventually, free_port
+from harness.operations import assert_works
+
+
+@pytest.fixture
+def port():
+    return free_port()
+
+
+@pytest.fixture
+def address(port):
+    return f"127.0.0.1:{port}"
+
+
+def connect(port):
+    """A connection to a rank that is about to listen."""
+    connections = []
+
+    def attempt():
+        with contextlib.suppress(ConnectionRefusedError):
+            connections.append(socket.create_connection(("127.0.0.1", port)))
+        return connections
+
+    eventually(attempt)
+    return connections[0]
+
+
+def test_with_no_launcher_a_process_is_a_group_of_one(spawn):
+    [rank] = spawn(1)
+    rank.start_joining()
+    rank.result()
+    assert rank.run(repr) == "<oarlock.Communicator: rank 0 of 1>"
+    rank.run(assert_works)
+
+
+@pytest.mark.parametrize("launcher", ["oarlock", "torchrun"])
+def test_settings_come_from_the_environment(spawn, port, address, launcher):
+    meeting = {
+        "oarlock": {"OARLOCK_ADDRESS": address},
+        "torchrun": {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port - 123},
+    }[launcher]
+    settings = {"WORLD_SIZE": 2, "OARLOCK_TRANSPORT": "tcp", "OARLOCK_TIMEOUT": 77.5, **meeting}
+    job = Job(spawn(1, RANK=1, **settings) + spawn(1))
+    job[0].start_joining()
+    job[1].start_joining(rank=0, size=2, address=address, transport="tcp")
+    job.results()
+    job.run(assert_works)
+    assert job[0].run(lambda c: (c.rank, c.size, c._transport, c.timeout)) == (1, 2, "tcp", 77.5)
+
+
+@pytest.mark.parametrize("name", ["OARLOCK_TRANSPORT", "OARLOCK_TIMEOUT", "OARLOCK_PORTS", "RANK"])
+def test_a_bad_setting_is_named(spawn, name):
+    [error] = spawn(1, **{"RANK": 0, "WORLD_SIZE": 1, name: "many"}).fail(lambda _: oarlock.init())
+    assert isinstance(error, ValueError) and name in str(error) and "many" in str(error), error
+
+
+def test_ranks_start_in_any_order_and_say_what_they_wait_for(spawn, address):
+    job = spawn(3)
+    job[2].start_joining(rank=2, size=3, address=address)
+    eventually(lambda: address in job[2].stderr())
+    job[0].start_joining(rank=0, size=3, address=address)
+    eventually(lambda: "rank 1" in job[0].stderr())
+    job[1].start_joining(rank=1, size=3, address=address)
+    job.results()
+    job.run(assert_works)
+    assert job[1].stderr() == ""
+
+
+def test_an_address_that_never_comes_up_is_a_timeout(solo, address):
+    solo.start_joining(rank=1, size=2, address=address, timeout=0.3)
+    error = solo.error()
+    assert isinstance(error, oarlock.Timeout) and error.ranks == [0], repr(error)
+    assert address in str(error) and "refused" in str(error)
+
+
+def test_a_rank_that_never_joins_is_named(launch, address):
+    job = launch(2)
+    job[0].start_joining(rank=0, size=3, address=address, timeout=1)
+    job[1].start_joining(rank=2, size=3, address=address)
+    for error in job.errors():
+        assert isinstance(error, oarlock.Timeout) and error.ranks == [1], repr(error)
+
+
+@pytest.mark.parametrize(
+    ("claims", "words"),
+    [
+        ([{"rank": r, "size": 3} for r in (0, 1, 1)], ["rank 1"]),
+        ([{"rank": 0, "size": 2}, {"rank": 1, "size": 7}], ["2", "7"]),
+        (
+            [{"rank": r, "size": 2, "transport": t} for r, t in enumerate(["shm", "tcp"])],
+            ["shm", "tcp"],
+        ),
+    ],
+    ids=["doubled rank", "sizes", "transports"],
+)
+def test_ranks_that_disagree_on_the_job_all_fail(launch, address, claims, words):
+    job = launch(len(claims))
+    for rank, claim in zip(job, claims, strict=True):
+        rank.start_joining(address=address, timeout=20, **claim)
+    for error in job.errors():
+        assert isinstance(error, oarlock.Mismatch), repr(error)
+        assert all(word in str(error) for word in words), error
+
+
+@pytest.mark.parametrize("guess", ["wrong", None])
+def test_a_rank_without_the_secret_is_kept_out(launch, address, guess):
+    job = launch(2)
+    job[0].start_joining(rank=0, size=2, address=address, secret="sesame")
+    job[1].start_joining(rank=1, size=2, address=address, secret=guess, timeout=2)
+    error = job[1].error()
+    assert isinstance(error, oarlock.Error) and "secret" in str(error).lower(), repr(error)
+    job[1].start_joining(rank=1, size=2, address=address, secret="sesame")
+    job.results()
+    job.run(assert_works)
+
+
+def test_stray_connections_do_not_disturb_a_job(launch, port, address, transport):
+    job = launch(2)
+    job[0].start_joining(rank=0, size=2, address=address, transport=transport)
+    connect(port).close()
+    with connect(port), connect(port) as browser, connect(port) as noise:
+        browser.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        noise.sendall(b"\xff" * 4096)
+        job[1].start_joining(rank=1, size=2, address=address, transport=transport)
+        job.results()
+        job.run(assert_works)
+
+
+def test_a_second_job_on_a_running_job_s_port_fails_and_harms_nothing(spawn, port, address):
+    first, second = spawn(2).join(address=address), spawn(2)
+    for index, rank in enumerate(second):
+        rank.start_joining(rank=index, size=2, address=address, timeout=2)
+    for error in second.errors():
+        assert isinstance(error, oarlock.Error) and str(port) in str(error), repr(error)
+    first.run(assert_works)
+
+
+def test_a_closed_job_s_address_can_be_used_again_at_once(launch, address, transport):
+    def again_and_again(comm):
+        for _ in range(5):
+            with oarlock.init(rank=comm.rank, size=3, address=address, transport=transport) as own:
+                assert_works(own)
+            comm.barrier()
+
+    launch(3).run(again_and_again)
+
+
+class FolderStore:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def set(self, key, value):
+        draft = self.folder / f"draft-{os.getpid()}"
+        draft.write_bytes(value)
+        draft.rename(self.folder / key.encode().hex())
+
+    def get(self, key):
+        path = self.folder / key.encode().hex()
+        return path.read_bytes() if path.exists() else None
+
+
+def test_ranks_can_meet_through_a_store(launch, tmp_path, transport):
+    def join(comm):
+        time.sleep(0.1 * (comm.rank == 0))
+        options = {"store": FolderStore(tmp_path), "transport": transport, "iface": loopback()}
+        here.comm = oarlock.init(rank=comm.rank, size=comm.size, **options)
+        assert_works(here.comm)
+
+    launch(3).run(join)
+
+
+def test_what_a_store_raises_init_raises(solo, tmp_path):
+    solo.start_joining(rank=0, size=2, store=FolderStore(tmp_path / "missing"), iface=loopback())
+    assert isinstance(solo.error(), FileNotFoundError)
+
+
+def loopback():
+    return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+
+
+def test_an_interface_that_does_not_exist_is_an_error_that_lists_the_others(solo, address):
+    solo.start_joining(rank=0, size=2, address=address, iface="nowhere0", timeout=5)
+    error = solo.error()
+    assert isinstance(error, ValueError), repr(error)
+    assert "nowhere0" in str(error) and loopback() in str(error)

@@ -1,0 +1,191 @@
+"""Living in someone else's process: its exit, its forks and its signals."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import oarlock
+from harness import here
+from harness.job import free_port
+from harness.operations import assert_works
+
+
+def leave_a_call_unawaited(comm):
+    here.work = comm.recv(np.zeros(10)[::2], wait=False)
+    comm.all_reduce(np.ones(4_000_000), wait=False)
+
+
+def leave_a_thread_waiting(comm):
+    def wait():
+        with contextlib.suppress(oarlock.Error):
+            comm.recv(np.zeros(1))
+
+    threading.Thread(target=wait, daemon=True).start()
+    time.sleep(0.05)
+
+
+ENDINGS = {
+    "no close": lambda comm: None,
+    "one closes": lambda comm: comm.rank == 0 and comm.close(),
+    "unawaited call": lambda comm: comm.rank == 0 and leave_a_call_unawaited(comm),
+    "waiting thread": leave_a_thread_waiting,
+    "open subgroup": lambda comm: setattr(here, "part", comm.split(0)),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_exit_is_clean_and_waits_for_nobody(spawn, transport, ending):
+    job = spawn(2).join(transport=transport)
+    job.run(assert_works)
+    job.run(ENDINGS[ending])
+    assert [(rank.exit(), rank.stderr()) for rank in job] == [(0, "")] * 2
+
+
+def test_what_a_rank_sent_arrives_after_its_exit(spawn, transport):
+    def send(comm):
+        for n in range(20):
+            comm.send(np.full(100, n), 1)
+
+    def receive(comm):
+        x = np.zeros((20, 100), int)
+        for row in x:
+            comm.recv(row, 0)
+        return (np.arange(20) == x.T).all()
+
+    job = spawn(2).join(transport=transport)
+    job[0].run(send)
+    assert job[0].exit() == 0
+    assert job[1].run(receive)
+    job[1].start(lambda comm: comm.recv(np.zeros(1), 0))
+    assert isinstance(job[1].error(), oarlock.PeerLost)
+
+
+def test_ranks_that_exit_straight_after_a_collective_fail_nobody(spawn, transport):
+    def finish(comm):
+        x = np.full(3_000_000, comm.rank + 1)
+        comm.reduce(x, root=2)
+        comm.broadcast(x, root=2)
+        sys.exit(0 if (x == 10).all() else 1)
+
+    job = spawn(4).join(transport=transport)
+    job.start(finish)
+    assert [(rank.exit(), rank.stderr()) for rank in job] == [(0, "")] * 4
+
+
+def in_child(body):
+    """Runs `body` in a fork, whose interpreter then exits in full. Returns its status."""
+    child = os.fork()
+    if child == 0:
+        status = 1
+        try:
+            body()
+            status = 0
+        finally:
+            sys.exit(status)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def test_a_forked_child_cannot_use_or_harm_the_communicator(spawn, transport):
+    def fork_with_a_call_in_flight(comm):
+        def misuse():
+            for call in comm.barrier, lambda: comm.send(np.ones(1), 1, wait=False), here.work.wait:
+                with pytest.raises(oarlock.Error, match="fork"):
+                    call()
+            comm.abort()
+            comm.close()
+
+        here.x = np.ones(1_000_000)
+        here.work = comm.all_reduce(here.x, wait=False)
+        return [in_child(body) for body in (lambda: None, misuse)]
+
+    job = spawn(2).join(transport=transport)
+    job.run(assert_works)
+    assert job[0].run(fork_with_a_call_in_flight) == [0, 0]
+    job[1].run(lambda comm: comm.all_reduce(np.ones(1_000_000)))
+    assert job[0].run(lambda _: here.work.wait() or (here.x == 2).all())
+    job.run(assert_works)
+
+
+def test_forked_children_can_form_a_job_of_their_own(spawn, transport):
+    address = f"127.0.0.1:{free_port()}"
+
+    def fork(comm):
+        def own_job():
+            with oarlock.init(rank=comm.rank, size=2, address=address, transport=transport) as own:
+                own.barrier(wait=False).wait()
+                assert_works(own)
+
+        comm.barrier(wait=False).wait()
+        return in_child(own_job)
+
+    job = spawn(2).join(transport=transport)
+    assert job.run(fork) == [0, 0]
+    job.run(assert_works)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda comm: comm.barrier(),
+        lambda comm: comm.barrier(wait=False).wait(),
+        lambda comm: comm.recv(np.zeros(1)),
+        lambda comm: comm.split(0),
+    ],
+    ids=["collective", "work", "recv", "split"],
+)
+def test_ctrl_c_interrupts_a_wait_and_fails_all_ranks(pair, block):
+    pair[0].start(block)
+    assert pair[0].is_busy_after(0.1)
+    pair[0].signal(signal.SIGINT)
+    assert not pair[0].is_busy_after(1)
+    assert isinstance(pair[0].error(), KeyboardInterrupt)
+    for error in pair.fail(lambda comm: comm.barrier()):
+        assert isinstance(error, oarlock.Aborted) and error.ranks == [0], repr(error)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_ctrl_c_interrupts_joining(solo, rank):
+    solo.start_joining(rank=rank, size=2, address=f"127.0.0.1:{free_port()}")
+    assert solo.is_busy_after(0.2)
+    solo.signal(signal.SIGINT)
+    assert not solo.is_busy_after(1)
+    assert isinstance(solo.error(), KeyboardInterrupt)
+
+
+@contextlib.contextmanager
+def alarms(handler, interval_s):
+    previous = signal.signal(signal.SIGALRM, lambda *_: handler())
+    signal.setitimer(signal.ITIMER_REAL, interval_s, interval_s)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def test_a_harmless_alarm_disturbs_nothing(pair):
+    def under_fire(comm):
+        rings = []
+        with alarms(lambda: rings.append(1), 0.001):
+            time.sleep(0.5 * comm.rank)
+            x = np.ones(4_000_000)
+            comm.all_reduce(x)
+        return len(rings) > 1 and (x == 2).all()
+
+    assert all(pair.run(under_fire))
+
+
+@pytest.mark.parametrize("method", ["abort", "close"])
+def test_a_signal_handler_may_end_the_communicator_that_it_interrupts(pair, method):
+    def block(comm):
+        with alarms(getattr(comm, method), 0.05):
+            comm.barrier()
+
+    pair[0].start(block)
+    assert isinstance(pair[0].error(), oarlock.Aborted)
