@@ -16,7 +16,7 @@ use crate::{Algorithm, Buffer, Collective, Counts, Fold, Operand, Plan, Region, 
 pub(crate) fn steps(plan: &Plan, index: usize) -> Vec<Step> {
     let (topology, rank, algorithm) = (&*plan.topology, plan.rank, plan.algorithm());
     let segment = Segment { plan, topology, rank, algorithm, index };
-    let mut written = Script::default();
+    let mut written = Script::new();
     let script = &mut written;
     match plan.request.collective {
         Collective::Barrier => segment.barrier(script),

@@ -1,16 +1,11 @@
 //! The cost model, which picks an algorithm and a chunk size.
 //!
-//! A round of messages costs latency + messages x overhead + bytes / bandwidth. The first segment
-//! takes the whole of its critical *path*. Each later one overlaps with it, and adds only the time
-//! for which it keeps the *busiest* rank or link occupied.
-
-use std::ops::{Add, Mul};
+//! It adds up the [`Time`] of each phase of one segment, and then lets the segments overlap.
 
 use crate::phase::tree::Shape;
 use crate::schedule::Schedule;
-use crate::tuning::{
-    CHUNK_BYTES, LANES, MEMORY_BYTES_PER_US, MEMORY_STEP_US, NETWORK, PIPE, Transport, WINDOW,
-};
+use crate::time::Time;
+use crate::tuning::{CHUNK_BYTES, WINDOW};
 use crate::{Algorithm, Collective, Fold, Request, Topology};
 
 /// The schedule with the least estimated time among those whose scratch fits.
@@ -42,158 +37,153 @@ fn estimate_us(request: &Request, topology: &Topology, longest: usize, schedule:
     };
     let block = block_len as f64 * request.element_bytes as f64;
     let segment = Model { topology }.segment(request, schedule.algorithm, block);
-    segment.path_us + (schedule.segments - 1) as f64 * segment.busiest_us
+    let leaders = if rotates(request, schedule.algorithm) { topology.widest() } else { 1 };
+    segment.shared_by(leaders.min(schedule.lanes)).pipelined_us(schedule.segments, schedule.lanes)
 }
 
-/// The cost of each phase on a topology. Sizes are in bytes.
+/// Whether the ranks of every host take turns to lead. A root does not, nor does a rank that packs.
+fn rotates(request: &Request, algorithm: Algorithm) -> bool {
+    match request.collective {
+        Collective::AllReduce { .. } => algorithm != Algorithm::Bruck,
+        Collective::AllGather { .. } | Collective::ReduceScatter { .. } => {
+            matches!(algorithm, Algorithm::Ring | Algorithm::Direct)
+        }
+        _ => false,
+    }
+}
+
+/// The time of each phase on a topology. Sizes are in bytes.
 struct Model<'a> {
     topology: &'a Topology,
 }
 
 impl Model<'_> {
-    fn segment(&self, request: &Request, algorithm: Algorithm, block: f64) -> Cost {
+    fn segment(&self, request: &Request, algorithm: Algorithm, block: f64) -> Time {
         use Algorithm::*;
         use Collective::*;
         let (size, hosts) = (self.topology.size(), self.topology.hosts());
         let packed = size as f64 * block;
         match (&request.collective, algorithm) {
-            (Barrier | Gather { .. } | Scatter { .. }, _) => Cost::default(),
+            // These have one candidate and one chunk size.
+            (Barrier | Gather { .. } | Scatter { .. }, _) => Time::default(),
             (AllReduce { .. }, RecursiveDoubling) => {
-                let swaps = (NETWORK.round(1, block) + memory(1, block)) * hosts.ilog2() as usize;
-                swaps + self.guests(block, block) + self.within_host(block) * 2
+                let swap = Time::network(1, 1, block) + Time::memory(1, block);
+                swap * hosts.ilog2() as usize
+                    + self.guests(block, block)
+                    + self.within_host(block) * 2
             }
             (AllReduce { .. }, HalvingDoubling) => {
                 let slice = 2.0 * block;
                 let (halves, folds) = self.halving(slice);
                 halves * 2 + folds + self.guests(slice, slice) + self.within_host(slice) * 2
             }
-            (AllReduce { .. }, Ring) => self.ring(block) * 2 + memory(1, block) * (hosts - 1),
+            (AllReduce { .. }, Ring) => self.ring(block) * 2 + Time::memory(hosts - 1, block),
             (AllReduce { .. }, Direct) => self.direct(block) + self.ring(block),
-            (AllReduce { .. } | AllGather { .. }, Bruck) => {
-                let rounds = ceil_log2(hosts);
-                let foreign = packed * (hosts - 1) as f64 / hosts as f64;
-                NETWORK.rounds(rounds, rounds, foreign)
-                    + self.within_host(packed)
-                    + memory(size + 1, block)
-            }
-            (Reduce { .. }, Direct) => self.direct(block) + windowed(NETWORK, hosts - 1, block),
+            (AllReduce { .. }, Bruck) => self.bruck_all_gather(block) + self.within_host(block),
+            (AllGather { .. }, Bruck) => self.bruck_all_gather(block) + self.within_host(packed),
+            (Reduce { .. }, Direct) => self.direct(block) + windowed(hosts - 1, 1, block),
             (Reduce { .. }, _) if request.fold == Fold::RankOrder => {
-                let rounds = ceil_log2(size);
-                NETWORK.rounds(rounds, rounds, packed - block) + memory(size, block)
+                let rounds = ceil_log2(hosts);
+                Time::network(rounds, rounds, self.foreign(packed)).in_relay()
+                    + self.within_host(block)
+                    + Time::memory(size, block)
             }
-            (Reduce { .. } | Broadcast { .. }, _) => {
-                tree(NETWORK, algorithm.shape(), hosts, block) + self.within_host(block)
+            (Reduce { .. }, _) => {
+                let children = algorithm.shape().children_max(hosts);
+                self.across(algorithm.shape(), block) + Time::memory(children, block)
             }
-            (AllGather { .. }, _) => self.ring(block) + memory(1, block),
-            (ReduceScatter { .. }, Ring) => self.ring(block) + memory(1, block) * (hosts - 1),
+            (Broadcast { .. }, _) => self.across(algorithm.shape(), block),
+            (AllGather { .. }, _) => self.ring(block) + Time::memory(1, block),
+            (ReduceScatter { .. }, Ring) => self.ring(block) + Time::memory(hosts - 1, block),
             (ReduceScatter { .. }, Direct) => self.direct(block),
             (ReduceScatter { .. }, HalvingDoubling) => {
                 let (halves, folds) = self.halving(packed);
                 let guests = self.guests(packed, packed / hosts as f64);
-                halves + folds + guests + self.within_host(packed) + memory(size + 1, block)
+                let local = self.within_host(packed) * 2 + Time::memory(size + 1, block);
+                halves + folds + guests + local
             }
-            (_, Pairwise) => windowed(self.crowded(), size - 1, block),
+            (_, Pairwise) if hosts == 1 => Time::pipe(1, size - 1, packed),
+            (_, Pairwise) => windowed(size - 1, self.topology.widest(), block),
             _ => {
-                let hop = self.crowded().round(1, packed / 2.0) + memory(2, packed / 2.0);
-                hop * ceil_log2(size) + memory(2 * size, block)
+                let hop = match hosts {
+                    1 => Time::pipe(1, 1, packed / 2.0),
+                    _ => Time::network(1, 1, packed / 2.0 * self.topology.widest() as f64),
+                };
+                let packing = Time::memory(2, packed / 2.0);
+                (hop + packing) * ceil_log2(size) + Time::memory(2 * size, block)
             }
         }
     }
 
-    /// One pass up or down the tree within a host. Its ranks share the work by leading in turn.
-    fn within_host(&self, bytes: f64) -> Cost {
-        let widest = self.topology.widest();
-        let pass = tree(PIPE, Shape::HOST, widest, bytes);
-        Cost { busiest_us: pass.busiest_us / widest.min(LANES) as f64, ..pass }
+    /// One pass up or down the tree within a host.
+    fn within_host(&self, bytes: f64) -> Time {
+        tree(Time::pipe, Shape::HOST, self.topology.widest(), bytes)
     }
 
-    fn ring(&self, block: f64) -> Cost {
+    /// One pass through a tree of hosts and the trees within them.
+    fn across(&self, shape: Shape, block: f64) -> Time {
+        tree(Time::network, shape, self.topology.hosts(), block) + self.within_host(block)
+    }
+
+    fn ring(&self, block: f64) -> Time {
         let hosts = self.topology.hosts();
-        NETWORK.round(1, block) * (hosts - 1) + self.within_host(block) * hosts
+        Time::network(1, 1, block) * (hosts - 1) + self.within_host(block) * hosts
     }
 
     /// The messages and the folds.
-    fn halving(&self, bytes: f64) -> (Cost, Cost) {
+    fn halving(&self, bytes: f64) -> (Time, Time) {
         let rounds = self.topology.hosts().ilog2() as usize;
         let given = bytes - bytes / (1_usize << rounds) as f64;
-        (NETWORK.rounds(rounds, rounds, given), memory(1, given))
+        (Time::network(rounds, rounds, given), Time::memory(1, given))
     }
 
-    fn guests(&self, handed_in: f64, handed_back: f64) -> Cost {
-        let cost = NETWORK.rounds(2, 2, handed_in + handed_back) + memory(1, handed_in);
-        cost * usize::from(!self.topology.hosts().is_power_of_two())
+    fn guests(&self, handed_in: f64, handed_back: f64) -> Time {
+        if self.topology.hosts().is_power_of_two() {
+            return Time::default();
+        }
+        Time::network(2, 2, handed_in + handed_back) + Time::memory(1, handed_in)
     }
 
-    fn direct(&self, block: f64) -> Cost {
-        let (size, hosts) = (self.topology.size(), self.topology.hosts());
-        let foreign = size - size / hosts;
-        NETWORK.rounds((hosts - 1).div_ceil(WINDOW), foreign, foreign as f64 * block)
+    fn bruck_all_gather(&self, block: f64) -> Time {
+        let (size, rounds) = (self.topology.size(), ceil_log2(self.topology.hosts()));
+        Time::network(rounds, rounds, self.foreign(size as f64 * block))
             + self.within_host(block)
-            + memory(size - 1, block)
+            + Time::memory(size + 1, block)
     }
 
-    /// The links as one rank finds them when all ranks send at once.
-    fn crowded(&self) -> Transport {
-        let bytes_per_us = NETWORK.bytes_per_us / self.topology.widest() as f64;
-        if self.topology.hosts() == 1 { PIPE } else { Transport { bytes_per_us, ..NETWORK } }
+    fn direct(&self, block: f64) -> Time {
+        let (size, hosts) = (self.topology.size(), self.topology.hosts());
+        let senders = size - size / hosts;
+        Time::network((hosts - 1).div_ceil(WINDOW), senders, senders as f64 * block)
+            + self.within_host(block)
+            + Time::memory(size - 1, block)
+    }
+
+    /// The share of all ranks' bytes that is on other hosts.
+    fn foreign(&self, bytes: f64) -> f64 {
+        bytes - bytes / self.topology.hosts() as f64
     }
 }
 
-fn tree(link: Transport, shape: Shape, members: usize, bytes: f64) -> Cost {
-    let children = shape.children_max(members);
-    let level = link.round(children, children as f64 * bytes);
+fn tree(link: fn(usize, usize, f64) -> Time, shape: Shape, members: usize, bytes: f64) -> Time {
+    if members == 1 {
+        return Time::default();
+    }
+    let (children, depth) = (shape.children_max(members), shape.depth(members));
+    let level = link(1, children, children as f64 * bytes);
     let path = match shape {
         // The child with the most to do is served first, so sends at different levels overlap.
-        Shape::Binomial => link.rounds(shape.depth(members), children, children as f64 * bytes),
-        Shape::Fan(_) => level * shape.depth(members),
+        Shape::Binomial => link(depth, children, children as f64 * bytes),
+        Shape::Fan(_) => level * depth,
     };
-    Cost { path_us: path.path_us, busiest_us: level.busiest_us }
+    level.in_relay().with_path_of(path)
 }
 
-fn windowed(link: Transport, peers: usize, bytes_each: f64) -> Cost {
-    link.rounds(peers.div_ceil(WINDOW), peers, peers as f64 * bytes_each)
-}
-
-/// Copies, or operands folded in.
-fn memory(steps: usize, bytes_each: f64) -> Cost {
-    let time_us = steps as f64 * (MEMORY_STEP_US + bytes_each / MEMORY_BYTES_PER_US);
-    Cost { path_us: time_us, busiest_us: time_us }
+/// A message to each peer, from each of `senders` ranks that share a host's link.
+fn windowed(peers: usize, senders: usize, bytes_each: f64) -> Time {
+    Time::network(peers.div_ceil(WINDOW), peers, (peers * senders) as f64 * bytes_each)
 }
 
 fn ceil_log2(count: usize) -> usize {
     count.next_power_of_two().ilog2() as usize
-}
-
-impl Transport {
-    fn round(self, messages: usize, bytes: f64) -> Cost {
-        self.rounds(1, messages, bytes)
-    }
-
-    /// `messages` and `bytes` are totals over the rounds.
-    fn rounds(self, rounds: usize, messages: usize, bytes: f64) -> Cost {
-        let busiest_us = messages as f64 * self.message_us + bytes / self.bytes_per_us;
-        Cost { path_us: rounds as f64 * self.latency_us + busiest_us, busiest_us }
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-struct Cost {
-    path_us: f64,
-    busiest_us: f64,
-}
-
-impl Add for Cost {
-    type Output = Cost;
-
-    fn add(self, next: Cost) -> Cost {
-        Cost { path_us: self.path_us + next.path_us, busiest_us: self.busiest_us + next.busiest_us }
-    }
-}
-
-impl Mul<usize> for Cost {
-    type Output = Cost;
-
-    fn mul(self, times: usize) -> Cost {
-        Cost { path_us: self.path_us * times as f64, busiest_us: self.busiest_us * times as f64 }
-    }
 }

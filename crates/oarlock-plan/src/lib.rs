@@ -17,6 +17,7 @@ mod request;
 mod schedule;
 mod script;
 mod step;
+mod time;
 mod topology;
 pub mod tuning;
 

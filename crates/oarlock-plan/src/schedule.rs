@@ -4,7 +4,7 @@
 //! blocks of each part a segment covers, and how many it keeps in scratch.
 
 use crate::phase::tree::Shape;
-use crate::tuning::{LANES, SCRATCH_BYTES, WINDOW};
+use crate::tuning::{LANES_MAX, LANES_MIN, SCRATCH_BYTES, WINDOW};
 use crate::{Algorithm, Collective, Fold, Request, Topology};
 
 /// An algorithm, and how it cuts one message.
@@ -33,7 +33,7 @@ impl Schedule {
         let Footprint { covered, kept, columns } = Footprint::of(request, topology, algorithm);
         let element_bytes = request.element_bytes.max(1);
         let blocks_room = SCRATCH_BYTES / (kept.max(1) * element_bytes);
-        let lanes = blocks_room.clamp(1, LANES);
+        let lanes = blocks_room.clamp(1, topology.widest().clamp(LANES_MIN, LANES_MAX));
         let limit = (chunk_bytes / element_bytes).min(blocks_room / lanes).max(1);
 
         let (block_len, segments, scratch_len);

@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use crate::{Buffer, Operand, Region, Step};
 
+/// Room for a small group's steps, because growing the list would cost more than writing them.
+const STEPS_USUAL: usize = 15;
+
 /// One rank's steps for one segment, as they are written. Scratch is handed out like a stack.
-#[derive(Default)]
 pub(crate) struct Script {
     steps: Vec<Step>,
     transfers_open: bool,
@@ -13,6 +15,10 @@ pub(crate) struct Script {
 }
 
 impl Script {
+    pub fn new() -> Script {
+        Script { steps: Vec::with_capacity(STEPS_USUAL), transfers_open: false, scratch_used: 0 }
+    }
+
     pub fn send(&mut self, peer: usize, from: Region) {
         self.steps.push(Step::Send { peer, from });
         self.transfers_open = true;

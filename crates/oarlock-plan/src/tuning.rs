@@ -32,8 +32,14 @@ pub const MEMORY_STEP_US: f64 = 0.02;
 /// The message sizes, in rising order, into which the cost model may cut a large collective.
 pub const CHUNK_BYTES: [usize; 4] = [64 * KIB, 128 * KIB, 256 * KIB, 512 * KIB];
 
-/// The segments in flight at once, at most 8.
-pub const LANES: usize = 4;
+/// The share of the lesser of processor time and link time that fails to hide behind the greater.
+pub const UNHIDDEN_SHARE: f64 = 0.25;
+
+/// The fewest segments in flight at once that keep both a link and a processor busy.
+pub const LANES_MIN: usize = 4;
+
+/// The most segments in flight at once. Wide hosts use more, so that more ranks lead at a time.
+pub const LANES_MAX: usize = 8;
 
 /// The scratch of all lanes together.
 pub const SCRATCH_BYTES: usize = 8 * KIB * KIB;
