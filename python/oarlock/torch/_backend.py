@@ -18,8 +18,9 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 import oarlock
+from oarlock.torch._background import Background
 from oarlock.torch._sparse import all_reduce_sparse
-from oarlock.torch._work import Completer, Work
+from oarlock.torch._work import Transfer, Work
 
 # Each call has its own class of options, and PyTorch's stubs leave out some of their fields.
 Options = Any
@@ -61,11 +62,10 @@ class Backend(c10d.Backend):
     def __init__(self, comm: oarlock.Communicator) -> None:
         super().__init__(comm.rank, comm.size)
         self.comm = comm
-        self._completer = Completer()
-        self._latest: oarlock.Work | None = None
+        self._background = Background()
         self._subgroups_made: Counter[tuple[int, ...]] = Counter()
         # This also runs at exit, for a script that never destroys its groups.
-        self._close = weakref.finalize(self, _close, comm, self._completer)
+        self._close = weakref.finalize(self, _close, comm, self._background)
 
     def getBackendName(self) -> str:
         return "oarlock"
@@ -93,9 +93,7 @@ class Backend(c10d.Backend):
 
     def shutdown(self) -> None:
         # Other ranks may still need this one's share of a collective that it never waited for.
-        if self._latest is not None:
-            with contextlib.suppress(oarlock.Error):
-                self._latest.wait()
+        self._background.finish_collectives()
         self._close()
 
     def abort(self) -> None:
@@ -215,11 +213,11 @@ class Backend(c10d.Backend):
 
     def send(self, tensors: list[Tensor], dst: int, tag: int) -> Work:
         [tensor] = tensors
-        return Work([self.comm.send(tensor, dst, tag, wait=False)], tensors, self._completer.apart)
+        return Transfer([self.comm.send(tensor, dst, tag, wait=False)], tensors, self._background)
 
     def recv(self, tensors: list[Tensor], src: int | None, tag: int) -> Work:
         [tensor] = tensors
-        return Work([self.comm.recv(tensor, src, tag, wait=False)], tensors, self._completer.apart)
+        return Transfer([self.comm.recv(tensor, src, tag, wait=False)], tensors, self._background)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)
@@ -231,8 +229,8 @@ class Backend(c10d.Backend):
             return None
         started = [call for call in calls if call is not None]
         if started:
-            self._latest = started[-1]
-        return Work(started, outputs, self._completer.in_order)
+            self._background.remember(started[-1])
+        return Work(started, outputs, self._background)
 
     def _counts(self, tensor: Tensor, rows: list[int]) -> list[int] | None:
         """PyTorch splits the first dimension, where oarlock counts elements."""
@@ -258,6 +256,6 @@ def _op(opts: Options) -> str:
     return _OP_NAMES[hash(opts.reduceOp)]
 
 
-def _close(comm: oarlock.Communicator, completer: Completer) -> None:
+def _close(comm: oarlock.Communicator, background: Background) -> None:
     comm.close()
-    completer.stop()
+    background.stop()

@@ -1,0 +1,68 @@
+"""What a group has going on behind its caller's back, and how that ends.
+
+The core's progress thread moves the data, and needs no Python. The threads here only complete
+futures, so a program that asks for none has none.
+"""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+
+import oarlock
+
+Job = Callable[[], object]
+
+# A user's callback that never returns must not keep the process from ending.
+_JOIN_LIMIT_S = 5.0
+
+
+class Background:
+    """One group's unawaited collectives, and the threads that complete its futures."""
+
+    def __init__(self) -> None:
+        # Collectives end in the order in which they began, so the latest stands for all.
+        self._latest: oarlock.Work | None = None
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._worker: threading.Thread | None = None
+        self._threads: list[threading.Thread] = []
+
+    def remember(self, collective: oarlock.Work) -> None:
+        self._latest = collective
+
+    def forget(self, ended: oarlock.Work) -> None:
+        """Lets go of the call's tensors."""
+        if self._latest is ended:
+            self._latest = None
+
+    def finish_collectives(self) -> None:
+        if latest := self._latest:
+            with contextlib.suppress(oarlock.Error):
+                latest.wait()
+
+    def run_in_order(self, job: Job) -> None:
+        if threading.current_thread() is self._worker:
+            # A callback made this call, and may go on to wait for it, as PowerSGD's do.
+            job()
+            return
+        if self._worker is None:
+            self._worker = self.run_apart(self._serve)
+        self._jobs.put(job)
+
+    def run_apart(self, job: Job) -> threading.Thread:
+        thread = threading.Thread(target=job, name="oarlock-futures", daemon=True)
+        thread.start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        return thread
+
+    def stop(self) -> None:
+        """A thread that is still inside PyTorch when the interpreter ends aborts the process."""
+        self._jobs.put(None)
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(_JOIN_LIMIT_S)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # It holds the call's tensors.
