@@ -1,0 +1,143 @@
+"""Times a blocking `torch.distributed.all_reduce` under oarlock, under Gloo and under a backend
+that does nothing, which shows what PyTorch itself costs. Prints a Markdown table.
+
+    oarlock run -n 2 -- python bench/torch_all_reduce.py
+
+The backends take turns in one run, a batch of calls at a time. A figure is the median over the
+batches of the slower rank's time per call. Every batch's result is checked.
+"""
+
+import argparse
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Backend
+
+SIZES = {
+    "64 B": 64,
+    "1 KiB": 1 << 10,
+    "16 KiB": 16 << 10,
+    "256 KiB": 256 << 10,
+    "4 MiB": 4 << 20,
+    "64 MiB": 64 << 20,
+}
+BATCH_BYTES = 64 << 20
+# Each call doubles the values, and they must stay finite to be checked.
+BATCH_CALLS_MAX = 80
+
+
+class Nothing(Backend):
+    """The cheapest backend that Python can be: it reads no argument and returns no Work."""
+
+    def allreduce(self, tensors: list[torch.Tensor], opts: object) -> None:
+        return None
+
+    def getBackendName(self) -> str:
+        return "nothing"
+
+
+@dataclass
+class Contender:
+    name: str
+    group: dist.ProcessGroup
+    pinned: bool = False
+
+
+@contextlib.contextmanager
+def scheduling(*, batch: bool = False, pinned: bool = False) -> Iterator[None]:
+    """Changes how Linux schedules this thread, and for good the threads that it starts."""
+    with contextlib.ExitStack() as undo:
+        if batch:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        if pinned:
+            cores = sorted(os.sched_getaffinity(0))
+            os.sched_setaffinity(0, cores[dist.get_rank() % len(cores) :: 2])
+            undo.callback(os.sched_setaffinity, 0, cores)
+        yield
+
+
+def make_contenders() -> list[Contender]:
+    dist.Backend.register_backend(
+        "nothing", lambda store, rank, size, timeout: Nothing(rank, size), devices=["cpu"]
+    )
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    contenders = [
+        Contender(name, dist.new_group(backend=name)) for name in ("nothing", "oarlock", "gloo")
+    ]
+    # Where cores are few, Gloo's threads preempt each other and lose milliseconds. They don't
+    # under SCHED_BATCH, which is no setting of Gloo's but is the best that we found for it.
+    if hasattr(os, "SCHED_BATCH"):
+        for pinned in (False, True):
+            with scheduling(batch=True, pinned=pinned):
+                group = dist.new_group(backend="gloo")
+            contenders.append(Contender(f"gloo, batch, {pinned=}", group, pinned))
+    return contenders
+
+
+def time_batch(contender: Contender, x: torch.Tensor, pattern: torch.Tensor) -> float:
+    """Microseconds per call on this rank."""
+    calls = max(2, min(BATCH_BYTES // x.nbytes, BATCH_CALLS_MAX))
+    warm_up_calls = calls // 4 + 1
+    group, share = contender.group, dist.get_rank() + 1
+    torch.mul(pattern, share, out=x)
+    with scheduling(pinned=contender.pinned):
+        dist.barrier()
+        for _ in range(warm_up_calls):
+            dist.all_reduce(x, group=group)
+        start = time.perf_counter()
+        for _ in range(calls):
+            dist.all_reduce(x, group=group)
+        elapsed = time.perf_counter() - start
+
+    factor = share if contender.name == "nothing" else 3 * 2.0 ** (warm_up_calls + calls - 1)
+    if not torch.equal(x, pattern * factor):
+        raise SystemExit(f"{contender.name} gave a wrong sum of {x.nbytes} bytes")
+    return elapsed / calls * 1e6
+
+
+def measure(contenders: list[Contender], size_bytes: int, rounds: int) -> dict[str, float]:
+    pattern = (torch.arange(size_bytes // 4) % 251 + 1).float()
+    x = torch.empty_like(pattern)
+    times = torch.tensor([[time_batch(c, x, pattern) for c in contenders] for _ in range(rounds)])
+    dist.all_reduce(times, dist.ReduceOp.MAX)
+    medians = times.median(dim=0).values.tolist()
+    return {c.name: median for c, median in zip(contenders, medians, strict=True)}
+
+
+def table_row(size: str, times: dict[str, float]) -> str:
+    nothing, ours, gloo = times["nothing"], times["oarlock"], times["gloo"]
+    tuned = min(time for name, time in times.items() if name.startswith("gloo"))
+    cells = [f"{time:.1f}" for time in (nothing, ours, gloo, tuned, ours - nothing)]
+    return f"| {size} | {' | '.join(cells)} | {gloo / ours:.1f}x | {tuned / ours:.1f}x |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.split("\n\n")[0])
+    parser.add_argument("--rounds", type=int, default=15, help="batches per backend and size")
+    args = parser.parse_args()
+
+    torch.set_num_threads(1)
+    dist.init_process_group("oarlock")
+    if dist.get_world_size() != 2:
+        raise SystemExit("this benchmark needs 2 ranks")
+    contenders = make_contenders()
+    rows = [table_row(name, measure(contenders, size, args.rounds)) for name, size in SIZES.items()]
+    if dist.get_rank() == 0:
+        print(f"Microseconds per float32 all_reduce, 2 ranks, PyTorch {torch.__version__}\n")
+        print(
+            "| Size | Do nothing | oarlock | Gloo | Gloo, tuned | oarlock - do nothing "
+            "| Gloo / oarlock | Gloo, tuned / oarlock |"
+        )
+        print("|---" + "|--:" * 7 + "|", *rows, sep="\n")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
