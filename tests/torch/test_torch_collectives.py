@@ -1,0 +1,259 @@
+"""Every collective of torch.distributed against values worked out in one process."""
+
+import functools
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch.distributed import ReduceOp
+from torch_ranks import assert_equal, on_ranks, run_ranks, values
+
+SIZE = 3
+RANKS = range(SIZE)
+
+FOLDS = [
+    (ReduceOp.SUM, torch.add),
+    (ReduceOp.PRODUCT, torch.mul),
+    (ReduceOp.MIN, torch.minimum),
+    (ReduceOp.MAX, torch.maximum),
+    (ReduceOp.BAND, torch.bitwise_and),
+    (ReduceOp.BOR, torch.bitwise_or),
+    (ReduceOp.BXOR, torch.bitwise_xor),
+]
+
+
+def blocking(collective, *args, **kwargs):
+    assert collective(*args, **kwargs) is None
+
+
+def waited(collective, *args, **kwargs):
+    work = collective(*args, **kwargs, async_op=True)
+    work.wait()
+    if not isinstance(work, torch.Future):  # The coalesced calls return one.
+        assert work.is_completed()
+
+
+def by_future(collective, *args, **kwargs):
+    work = collective(*args, **kwargs, async_op=True)
+    (work if isinstance(work, torch.Future) else work.get_future()).wait()
+
+
+def in_every_mode(body):
+    """Runs `body(rank, call)` with each way to make a call, over each transport."""
+
+    def modes(rank):
+        for call in (blocking, waited, by_future):
+            body(rank, call)
+
+    @pytest.mark.parametrize("transport", ["shm", "tcp"])
+    def test(transport):
+        run_ranks(SIZE, modes, pg_options={"transport": transport})
+
+    return test
+
+
+def total(*shape, **options):
+    return sum(values(rank, *shape, **options) for rank in RANKS)
+
+
+@in_every_mode
+def test_all_reduce_applies_each_op(rank, call):
+    for op, fold in FOLDS:
+        inputs = [values(r, 67, dtype=torch.int32) for r in RANKS]
+        x = inputs[rank].clone()
+        call(dist.all_reduce, x, op)
+        assert_equal(x, functools.reduce(fold, inputs))
+    x = values(rank, 67) * SIZE
+    call(dist.all_reduce, x, ReduceOp.AVG)
+    assert_equal(x, total(67))
+
+
+@in_every_mode
+def test_all_reduce_takes_any_type_and_shape(rank, call):
+    for dtype in (torch.uint8, torch.int64, torch.float16, torch.bfloat16, torch.complex64):
+        for shape in [(), (0,), (5, 3), (100_003,)]:
+            x = values(rank, *shape, dtype=dtype)
+            call(dist.all_reduce, x)
+            assert_equal(x, total(*shape, dtype=dtype))
+    flags = torch.arange(SIZE + 1) == rank
+    call(dist.all_reduce, flags)
+    assert flags.tolist() == [True] * SIZE + [False]
+
+
+@in_every_mode
+def test_all_reduce_takes_a_column_and_a_parameter(rank, call):
+    matrix, expected = values(rank, 3, 4), values(rank, 3, 4)
+    call(dist.all_reduce, matrix[:, 1])
+    expected[:, 1] = total(3, 4)[:, 1]
+    assert_equal(matrix, expected)
+
+    parameter = torch.nn.Parameter(values(rank, 5))
+    call(dist.all_reduce, parameter)
+    assert_equal(parameter.detach(), total(5))
+
+
+@in_every_mode
+def test_all_reduce_adds_sparse_tensors(rank, call):
+    def dense(r):  # Rank 0 has no entries.
+        return values(r, 6, 2) * (torch.arange(6) < 2 * r)[:, None]
+
+    x = dense(rank).to_sparse(1)
+    call(dist.all_reduce, x)
+    assert_equal(x.to_dense(), sum(map(dense, RANKS)))
+
+
+@in_every_mode
+def test_reduce_and_broadcast_use_their_root(rank, call):
+    for root in RANKS:
+        x = values(rank, 7)
+        call(dist.reduce, x, root, ReduceOp.MAX)
+        highest = torch.stack([values(r, 7) for r in RANKS]).amax(0)
+        assert_equal(x, highest if rank == root else values(rank, 7))
+
+        x = values(rank, 7)
+        call(dist.broadcast, x, root)
+        assert_equal(x, values(root, 7))
+
+
+@in_every_mode
+def test_all_gather_fills_a_tensor_or_an_uneven_list(rank, call):
+    out = torch.empty(SIZE * 2, 4)
+    call(dist.all_gather_single, out, values(rank, 2, 4))
+    assert_equal(out, torch.cat([values(r, 2, 4) for r in RANKS]))
+
+    parts = [torch.empty(r, 4) for r in RANKS]
+    call(dist.all_gather, parts, values(rank, rank, 4))
+    assert_equal(parts, [values(r, r, 4) for r in RANKS])
+
+
+@in_every_mode
+def test_reduce_scatter_takes_a_tensor_or_an_uneven_list(rank, call):
+    out = torch.empty(4)
+    call(dist.reduce_scatter_single, out, values(rank, SIZE, 4) * SIZE, ReduceOp.AVG)
+    assert_equal(out, total(SIZE, 4)[rank])
+
+    out, lengths = torch.empty(rank + 1), [r + 1 for r in RANKS]
+    call(dist.reduce_scatter, out, list(values(rank, sum(lengths)).split(lengths)))
+    assert_equal(out, total(sum(lengths)).split(lengths)[rank])
+
+
+@in_every_mode
+def test_gather_and_scatter_need_a_list_only_on_the_root(rank, call):
+    everyones = [values(r, 5) for r in RANKS]
+    for root in RANKS:
+        parts = [torch.empty(5) for _ in RANKS] if rank == root else None
+        call(dist.gather, everyones[rank], parts, root)
+        assert_equal(parts, everyones if rank == root else None)
+
+        whole = torch.empty(SIZE, 5) if rank == root else None
+        call(dist.gather_single, everyones[rank], whole, root)
+        assert_equal(whole, torch.stack(everyones) if rank == root else None)
+
+        out = torch.empty(5)
+        call(dist.scatter, out, everyones if rank == root else None, root)
+        assert_equal(out, everyones[rank])
+
+
+@in_every_mode
+def test_all_to_all_splits_rows_evenly_or_as_told(rank, call):
+    out = torch.empty(SIZE, 4)
+    call(dist.all_to_all_single, out, values(rank, SIZE, 4))
+    assert_equal(out, torch.stack([values(r, SIZE, 4)[rank] for r in RANKS]))
+
+    def message(src, dst):
+        return values(src * SIZE + dst, (2 * src + dst) % 4, 2)
+
+    sent, expected = [message(rank, r) for r in RANKS], [message(r, rank) for r in RANKS]
+    parts = [torch.empty_like(part) for part in expected]
+    call(dist.all_to_all, parts, sent)
+    assert_equal(parts, expected)
+
+    out = torch.empty_like(torch.cat(expected))
+    call(dist.all_to_all_single, out, torch.cat(sent), [*map(len, expected)], [*map(len, sent)])
+    assert_equal(out, torch.cat(expected))
+
+
+@pytest.mark.filterwarnings("ignore:.*will be deprecated")
+@in_every_mode
+def test_coalesced_calls_serve_each_tensor(rank, call):
+    xs = [values(rank, 3), values(rank, 2, 2)]
+    outs = [[torch.empty(3), torch.empty(2, 2)] for _ in RANKS]
+    call(dist.all_gather_coalesced, outs, xs)
+    assert_equal(outs, [[values(r, 3), values(r, 2, 2)] for r in RANKS])
+
+    call(dist.all_reduce_coalesced, xs)
+    assert_equal(xs, [total(3), total(2, 2)])
+
+
+@pytest.mark.parametrize("async_ops", [False, True])
+@on_ranks(SIZE)
+def test_the_coalescing_manager_batches_each_kind_of_call(rank, async_ops):
+    def batch(collective, *columns):
+        with dist._coalescing_manager(async_ops=async_ops) as manager:
+            for arguments in zip(*columns, strict=True):
+                collective(*arguments)
+        manager.wait()
+
+    lengths = [SIZE, 4 * SIZE]
+    xs, totals = [values(rank, n) for n in lengths], [total(n) for n in lengths]
+    shares = [torch.empty(n // SIZE) for n in lengths]
+    batch(dist.reduce_scatter_single, shares, xs)
+    assert_equal(shares, [whole.chunk(SIZE)[rank] for whole in totals])
+
+    wholes = [torch.empty(n) for n in lengths]
+    batch(dist.all_gather_single, wholes, shares)
+    assert_equal(wholes, totals)
+
+    batch(dist.all_reduce, xs)
+    assert_equal(xs, totals)
+
+
+@on_ranks(SIZE)
+def test_functional_collectives_give_new_tensors(rank):
+    x, world = values(rank, SIZE, 2), dist.group.WORLD
+    assert_equal(functional.all_reduce(x, "sum", world).wait(), total(SIZE, 2))
+    share = functional.reduce_scatter_single(x, "sum", 0, world).wait()
+    assert_equal(share[0], total(SIZE, 2)[rank])
+    assert_equal(functional.all_gather_single(share, 0, world).wait(), total(SIZE, 2))
+    assert_equal(x, values(rank, SIZE, 2))
+
+
+@on_ranks(SIZE)
+def test_objects_travel(rank):
+    names = [None] * SIZE
+    dist.all_gather_object(names, "x" * rank)
+    assert names == ["x" * r for r in RANKS]
+
+    box = [{"from": rank}]
+    dist.broadcast_object_list(box, src=1)
+    assert box == [{"from": 1}]
+
+
+@on_ranks(SIZE)
+def test_no_rank_leaves_a_barrier_before_all_have_come(rank, tmp_path):
+    barriers = [dist.barrier, dist.monitored_barrier, lambda: waited(dist.barrier)]
+    for index, barrier in enumerate(barriers):
+        if rank == index:
+            time.sleep(0.1)
+        (tmp_path / f"{index}-{rank}").touch()
+        barrier()
+        assert len(list(tmp_path.glob(f"{index}-*"))) == SIZE
+
+
+@on_ranks(SIZE)
+def test_a_refused_argument_leaves_the_group_usable(rank):
+    x = values(rank, SIZE + 1, SIZE)
+    with pytest.raises(ValueError, match="PREMUL_SUM"):
+        dist.all_reduce(x, dist._make_nccl_premul_sum(0.5))
+    with pytest.raises(ValueError, match="4 rows do not split evenly among 3 ranks"):
+        dist.all_to_all_single(torch.empty_like(x), x)
+    with pytest.raises(ValueError, match="can only sum"):
+        dist.all_reduce(x.to_sparse(), ReduceOp.MAX)
+    with pytest.raises(ValueError, match="sparse tensor's shape"):
+        dist.all_reduce(torch.ones(rank + 1).to_sparse())
+    with pytest.raises(ValueError):
+        dist.all_gather_single(torch.empty(5), x)
+    dist.all_reduce(x)
+    assert_equal(x, total(SIZE + 1, SIZE))
