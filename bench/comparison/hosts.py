@@ -1,0 +1,73 @@
+"""The comparison between two hosts, against all that their link can carry."""
+
+import json
+import subprocess
+from collections.abc import Sequence
+from dataclasses import replace
+
+from . import entrants, install, network, tables
+from .entrants import Job
+from .race import Effort, Entrant, Race, Timing, report
+from .scenarios import Report
+from .shell import Unavailable, run
+
+IPERF3 = Entrant("iperf3, both ways at once", ())
+
+
+def two_hosts(effort: Effort) -> Report:
+    size = max(effort.sizes)
+    with network.cluster() as cluster:
+
+        def measure(entrant: Entrant, sizes: Sequence[int], seconds: float) -> dict[int, Timing]:
+            if entrant is IPERF3:
+                return {size: Timing(size / link_bytes_per_s(cluster) * 1e6)}
+            before = {host: host.sent_bytes() for host in (cluster.first, cluster.second)}
+            [row] = report(entrant, sizes, seconds)
+            sent = max(host.sent_bytes() - earlier for host, earlier in before.items())
+            return {size: Timing(row["median_us"], entrant.setting, wire_bytes=sent / row["calls"])}
+
+        # The link sets the pace here, and it is steady.
+        race = Race(replace(effort, sizes=[size], rounds=min(effort.rounds, 2)), measure)
+        job = Job(ranks=4, cluster=cluster)
+        for library in (
+            entrants.oarlock(job),
+            [IPERF3],
+            entrants.open_mpi(job),
+            entrants.gloo(job),
+        ):
+            race.enter(library)
+        results = race.run()
+
+    limit = results.timings.get(IPERF3.library, {}).get(size)
+    rows = [
+        [
+            library,
+            tables.figure(timing.us / 1e3),
+            tables.figure(size * 8 / timing.us),
+            f"{limit.us / timing.us:.1%}" if limit else "",
+            f"{timing.wire_bytes / size:.3f}" if timing.wire_bytes else "",
+        ]
+        for library, timings in results.timings.items()
+        for timing in timings.values()
+    ]
+    columns = ["Milliseconds", "Mbit/s", "Share of iperf3's rate", "Bytes sent each way, per byte"]
+    return tables.markdown([tables.size_name(size), *columns], rows), results
+
+
+def link_bytes_per_s(cluster: network.Cluster) -> float:
+    """What TCP delivers each way while both ways are busy: the mean of the two."""
+    iperf3 = install.iperf3_command(install.IPERF3.folder())
+    address = cluster.second.address
+    serve = (*cluster.second.enter(), *iperf3, "--server", "--bind", address, "--forceflush")
+    with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            if not any("listening" in line for line in server.stdout or []):
+                raise Unavailable("its server did not start")
+            client = ("--client", address, "--bidir", "--time", "3", "--json")
+            totals = json.loads(run((*cluster.first.enter(), *iperf3, *client), timeout_s=30))[
+                "end"
+            ]
+        finally:
+            server.kill()
+    ways = (totals["sum_received"], totals["sum_received_bidir_reverse"])
+    return sum(float(way["bits_per_second"]) for way in ways) / len(ways) / 8

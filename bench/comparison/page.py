@@ -1,0 +1,37 @@
+"""The parts of docs/performance.md that are measured, and not written."""
+
+import importlib.metadata
+import os
+import platform
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from .install import Package
+from .shell import ROOT
+
+PAGE = ROOT / "docs/performance.md"
+PLOT = PAGE.with_suffix(".svg")
+
+
+def save(name: str, title: str, body: str) -> None:
+    """Replaces what lies between a section's marks, or adds the section at the end."""
+    opening, closing = f"<!-- bench:{name} -->", f"<!-- /bench:{name} -->"
+    page = PAGE.read_text() if PAGE.exists() else "# Performance\n"
+    if opening not in page:
+        page += f"\n## {title}\n\n{opening}{closing}\n"
+    before, _, rest = page.partition(opening)
+    _, closed, after = rest.partition(closing)
+    if not closed:
+        raise SystemExit(f"{PAGE} has {opening} with no {closing} after it: add that line")
+    PAGE.parent.mkdir(exist_ok=True)
+    PAGE.write_text(f"{before}{opening}\n\n{body}\n\n{closing}{after}")
+
+
+def machine(packages: Iterable[Package]) -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpus = f"{len(os.sched_getaffinity(0))} CPUs of {model[1] if model else platform.machine()}"
+    versions = [f"{each.name} {each.version()}" for each in packages if each.version()]
+    versions += [f"PyTorch {t.version}" for t in importlib.metadata.distributions(name="torch")]
+    kernel = f"Linux {platform.release().split('-')[0]}"
+    return f"Measured on {cpus}, with {', '.join([kernel, *versions])}."

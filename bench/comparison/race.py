@@ -1,0 +1,128 @@
+"""Runs entrants in turn, round after round, so that a noisy spell hits them all."""
+
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from .shell import Command, Unavailable, run
+
+# After the trial round, each library keeps at each size its best settings, if they are close.
+FINALISTS, CLOSE = 2, 1.15
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A library at one setting. Its command takes the flags of `oarlock bench`."""
+
+    library: str
+    command: Command
+    setting: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.library} ({self.setting})" if self.setting else self.library
+
+
+@dataclass(frozen=True)
+class Effort:
+    rounds: int
+    # How long one run times one size.
+    seconds: float
+    sizes: Sequence[int]
+    # Whether each library's other settings are tried, or only its first.
+    tune: bool
+
+
+@dataclass(frozen=True)
+class Timing:
+    us: float
+    setting: str = ""
+    peak_memory_bytes: int = 0
+    # Per call, in the direction that carried more.
+    wire_bytes: float = 0
+
+
+@dataclass
+class Results:
+    """For each library and size, the median round of its best setting."""
+
+    timings: dict[str, dict[int, Timing]] = field(default_factory=dict)
+    # What was left out, and why.
+    notes: list[str] = field(default_factory=list)
+
+
+Measure = Callable[[Entrant, Sequence[int], float], dict[int, Timing]]
+
+
+def measure(entrant: Entrant, sizes: Sequence[int], seconds: float) -> dict[int, Timing]:
+    return {
+        row["bytes"]: Timing(row["median_us"], entrant.setting, row.get("peak_memory_bytes", 0))
+        for row in report(entrant, sizes, seconds)
+    }
+
+
+def report(entrant: Entrant, sizes: Sequence[int], seconds: float) -> list[dict]:
+    """Runs an entrant once, and returns the object that it printed for each size."""
+    flags = ("--sizes", ",".join(map(str, sizes)), "--seconds", str(seconds), "--json")
+    output = run((*entrant.command, *flags), timeout_s=90)
+    rows = [json.loads(line) for line in output.splitlines() if line.startswith('{"op"')]
+    # A launcher that does not match its library starts several jobs of one rank.
+    if [row["bytes"] for row in rows] != list(sizes) or rows[0]["ranks"] < 2:
+        raise Unavailable("it did not report each size once, for the whole job")
+    return rows
+
+
+class Race:
+    def __init__(self, effort: Effort, measure: Measure = measure) -> None:
+        self.effort = effort
+        self.measure = measure
+        self.libraries: list[list[Entrant]] = []
+        self.notes: list[str] = []
+
+    def enter(self, settings: Iterable[Entrant]) -> None:
+        """Adds one library. If `settings` raises Unavailable, that becomes a note."""
+        try:
+            self.libraries.append(list(settings)[: None if self.effort.tune else 1])
+        except Unavailable as cause:
+            self.notes.append(f"{cause}.")
+
+    def run(self) -> Results:
+        heats = [heat for settings in self.libraries for heat in self.finalists(settings).items()]
+        rounds: dict[tuple[Entrant, int], list[Timing]] = defaultdict(list)
+        for index in range(self.effort.rounds):
+            for entrant, sizes in heats if index % 2 == 0 else reversed(heats):
+                for size, timing in self.attempt(entrant, sizes, self.effort.seconds).items():
+                    rounds[entrant, size].append(timing)
+
+        results = Results(notes=list(dict.fromkeys(self.notes)))
+        for (entrant, size), timings in rounds.items():
+            median_us = statistics.median_low(timing.us for timing in timings)
+            best = results.timings.setdefault(entrant.library, {})
+            if size not in best or median_us < best[size].us:
+                best[size] = next(timing for timing in timings if timing.us == median_us)
+        return results
+
+    def finalists(self, settings: list[Entrant]) -> dict[Entrant, list[int]]:
+        """Tries each setting briefly, and returns the sizes at which each is worth more time."""
+        sizes = self.effort.sizes
+        if len(settings) == 1:
+            return {settings[0]: list(sizes)}
+        trials = {each: self.attempt(each, sizes, self.effort.seconds / 3) for each in settings}
+        chosen: dict[Entrant, list[int]] = defaultdict(list)
+        for size in sizes:
+            times = {each: trial[size].us for each, trial in trials.items() if trial}
+            for entrant in sorted(times, key=times.__getitem__)[:FINALISTS]:
+                if times[entrant] <= min(times.values()) * CLOSE:
+                    chosen[entrant].append(size)
+        return chosen
+
+    def attempt(self, entrant: Entrant, sizes: Sequence[int], seconds: float) -> dict[int, Timing]:
+        """A peer's failure is a note. Ours ends the comparison."""
+        try:
+            return self.measure(entrant, sizes, seconds)
+        except Unavailable as cause:
+            if entrant.library.startswith("oarlock"):
+                raise SystemExit(f"{entrant} gave no result: {cause}") from None
+            self.notes.append(f"A run of {entrant} gave no result: {cause}.")
+            return {}

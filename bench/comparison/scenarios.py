@@ -1,0 +1,112 @@
+"""The comparisons on one host."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from . import entrants, install, tables
+from .entrants import Job
+from .race import Effort, Race, Results
+from .shell import Unavailable, run
+
+MPIS = {
+    "Open MPI": entrants.open_mpi,
+    "MPICH": entrants.mpich,
+    "Intel MPI": entrants.intel_mpi,
+}
+
+# A scenario returns its table, and the results behind it.
+Report = tuple[str, Results]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    title: str
+    run: Callable[[Effort], Report]
+    needs: tuple[install.Package, ...] = ()
+
+
+def against_mpi(title: str, job: Job, *flags: str) -> Scenario:
+    """The flags are for oarlock alone."""
+    packages: tuple[install.Package, ...] = (install.OPEN_MPI, install.MPICH, install.INTEL_MPI)
+    if job.tcp or job.crowded:
+        packages = packages[:1]
+    names = [package.name for package in packages]
+
+    def compare(effort: Effort) -> Report:
+        known = run((install.oarlock(), "bench", "--help"))
+        if unknown := [flag for flag in flags if flag not in known]:
+            raise Unavailable(f"`oarlock bench` has no `{unknown[0]}`")
+        race = Race(effort)
+        race.enter(entrants.oarlock(job, *flags))
+        for name in names:
+            race.enter(MPIS[name](job))
+        results = race.run()
+        label = f"Speed-up over {'the best MPI' if len(names) > 1 else names[0]}"
+        return tables.times(results, {label: tables.ratios(results, names, "oarlock")}), results
+
+    return Scenario(title, compare, packages)
+
+
+def pytorch_peers(effort: Effort) -> Report:
+    race = Race(effort)
+    for library in (entrants.oarlock_from_python, entrants.gloo, entrants.deepspeed):
+        race.enter(library(Job()))
+    results = race.run()
+    speed_ups = {
+        f"Speed-up over {peer}": tables.ratios(results, [peer], "oarlock from Python")
+        for peer in ("DeepSpeed", "Gloo")
+    }
+    results.notes.append("Gloo's own threads slow its small calls where CPUs are few.")
+    return tables.times(results, speed_ups), results
+
+
+def halves(effort: Effort) -> Report:
+    race = Race(effort)
+    for dtype in ("float32", "bfloat16", "float16"):
+        race.enter(entrants.oarlock(Job(), "--dtype", dtype, name=f"oarlock, {dtype}"))
+    results = race.run()
+    costs = {
+        f"{dtype} time / float32 time": tables.ratios(
+            results, [f"oarlock, {dtype}"], "oarlock, float32"
+        )
+        for dtype in ("bfloat16", "float16")
+    }
+    return tables.times(results, costs), results
+
+
+def python_call(effort: Effort) -> Report:
+    race = Race(replace(effort, sizes=[64]))
+    race.enter(entrants.oarlock(Job(), name="oarlock from Rust"))
+    race.enter(entrants.oarlock_from_python(Job()))
+    for mpi in MPIS.values():
+        race.enter(mpi(Job(mpi4py=True)))
+    results = race.run()
+    times_us = {library: timings[64].us for library, timings in results.timings.items()}
+    rust_us, python_us = times_us["oarlock from Rust"], times_us.get("oarlock from Python")
+    rows = [[library, tables.figure(us)] for library, us in times_us.items()]
+    if python_us:
+        rows.append(["**Python's extra time**", f"**{python_us - rust_us:.3f}**"])
+        if peers_us := [us for library, us in times_us.items() if library.startswith("mpi4py")]:
+            rows.append(
+                ["**Speed-up over the best mpi4py**", f"**{min(peers_us) / python_us:.2f}x**"]
+            )
+    return tables.markdown(["Microseconds", "64 B"], rows), results
+
+
+def scaling(effort: Effort) -> Report:
+    # The sizes ascend, so each peak is that size's own.
+    sizes = [max(effort.sizes), max(effort.sizes) * 10]
+    race = Race(replace(effort, sizes=sizes))
+    race.enter(entrants.oarlock(Job()))
+    results = race.run()
+    timings = results.timings["oarlock"]
+    times_ms = [timings[size].us / 1e3 for size in sizes]
+    extras_mib = [(timings[size].peak_memory_bytes - size) / 2**20 for size in sizes]
+    rows = [
+        [name, tables.figure(small), tables.figure(large), f"**{large / small:.2f}x**"]
+        for name, (small, large) in {
+            "Milliseconds": times_ms,
+            "A rank's peak memory beyond its tensor, MiB": extras_mib,
+        }.items()
+    ]
+    return tables.markdown(["", *map(tables.size_name, sizes), "Ratio"], rows), results
