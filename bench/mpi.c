@@ -69,7 +69,8 @@ static float expected(int round, int root, int part, int index) {
     if (collective == ALL_GATHER) return value(round, part, 0, index);
     if (collective == ALL_TO_ALL) return value(round, part, rank, index);
     float sum = 0;
-    for (int r = 0; r < ranks; r++) sum += value(round, r, collective == ALL_REDUCE ? 0 : rank, index);
+    for (int r = 0; r < ranks; r++)
+        sum += value(round, r, collective == ALL_REDUCE ? 0 : rank, index);
     return sum;
 }
 
@@ -105,12 +106,18 @@ static void call(Workload *w, long count) {
     const int len = w->part_len;
     w->calls += count;
     while (count--) {
-        if (collective == ALL_REDUCE) MPI_Allreduce(MPI_IN_PLACE, in, len, MPI_FLOAT, MPI_SUM, all);
-        else if (collective == BROADCAST) MPI_Bcast(in, len, MPI_FLOAT, w->root, all);
-        else if (collective == ALL_GATHER) MPI_Allgather(in, len, MPI_FLOAT, out, len, MPI_FLOAT, all);
-        else if (collective == ALL_TO_ALL) MPI_Alltoall(in, len, MPI_FLOAT, out, len, MPI_FLOAT, all);
-        else if (counted) MPI_Reduce_scatter(in, out, w->counts, MPI_FLOAT, MPI_SUM, all);
-        else MPI_Reduce_scatter_block(in, out, len, MPI_FLOAT, MPI_SUM, all);
+        if (collective == ALL_REDUCE)
+            MPI_Allreduce(MPI_IN_PLACE, in, len, MPI_FLOAT, MPI_SUM, all);
+        else if (collective == BROADCAST)
+            MPI_Bcast(in, len, MPI_FLOAT, w->root, all);
+        else if (collective == ALL_GATHER)
+            MPI_Allgather(in, len, MPI_FLOAT, out, len, MPI_FLOAT, all);
+        else if (collective == ALL_TO_ALL)
+            MPI_Alltoall(in, len, MPI_FLOAT, out, len, MPI_FLOAT, all);
+        else if (counted)
+            MPI_Reduce_scatter(in, out, w->counts, MPI_FLOAT, MPI_SUM, all);
+        else
+            MPI_Reduce_scatter_block(in, out, len, MPI_FLOAT, MPI_SUM, all);
         w->root = w->root + 1 == ranks ? 0 : w->root + 1;
     }
 }
@@ -118,7 +125,8 @@ static void call(Workload *w, long count) {
 // Makes a call on new values, and checks every element. These sums are exact in any order.
 static void check(Workload *w) {
     const int root = w->root, round = ++w->round;
-    for (int i = 0; i < TILE * w->input_parts; i++) w->tiles[i] = value(round, rank, i / TILE, i % TILE);
+    for (int i = 0; i < TILE * w->input_parts; i++)
+        w->tiles[i] = value(round, rank, i / TILE, i % TILE);
     write_input(w);
     call(w, 1);
 
@@ -126,8 +134,9 @@ static void check(Workload *w) {
     for (long part = 0; part < (w->output_parts ? w->output_parts : 1); part++) {
         float tile[TILE];
         for (int i = 0; i < TILE; i++) tile[i] = expected(round, root, part, i);
+        const float *got = result + part * w->part_len;
         for (long at = 0; at < w->part_len; at += TILE)
-            if (memcmp(result + part * w->part_len + at, tile, sizeof(float) * min(TILE, w->part_len - at)))
+            if (memcmp(got + at, tile, sizeof(float) * min(TILE, w->part_len - at)))
                 fail("the result is wrong");
     }
 }
@@ -214,7 +223,8 @@ int main(int argc, char **argv) {
     }
     const char *name = optind < argc ? argv[optind] : "";
     while (collective < UNKNOWN && strcmp(name, NAMES[collective])) collective++;
-    if (collective == UNKNOWN) fail("name all_reduce, broadcast, all_gather, reduce_scatter or all_to_all");
+    if (collective == UNKNOWN)
+        fail("name all_reduce, broadcast, all_gather, reduce_scatter or all_to_all");
 
     do {
         const long bytes = sizes ? strtol(sizes, &sizes, 10) : 0;

@@ -11,7 +11,9 @@ from .network import Cluster
 from .race import Entrant
 from .shell import ROOT, Command, Unavailable, env
 
-PYTHON_RANK = (sys.executable, ROOT / "bench/python_rank.py")
+# Without compiled modules, importing PyTorch takes longer than all its timings.
+BYTECODE = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": install.CACHE / "bytecode"}
+PYTHON_RANK = (*env(BYTECODE), sys.executable, ROOT / "bench/python_rank.py")
 
 # MPIs allocate scratch space in large calls. Unless glibc keeps it, each call faults it in anew.
 KEEP_HEAP = {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 1 << 32}

@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from .shell import Command, Unavailable, run
 
@@ -62,7 +63,7 @@ def measure(entrant: Entrant, sizes: Sequence[int], seconds: float) -> dict[int,
     }
 
 
-def report(entrant: Entrant, sizes: Sequence[int], seconds: float) -> list[dict]:
+def report(entrant: Entrant, sizes: Sequence[int], seconds: float) -> list[dict[str, Any]]:
     """Runs an entrant once, and returns the object that it printed for each size."""
     flags = ("--sizes", ",".join(map(str, sizes)), "--seconds", str(seconds), "--json")
     output = run((*entrant.command, *flags), timeout_s=90)
