@@ -10,7 +10,7 @@ import pytest
 
 import oarlock
 from harness import here
-from harness.operations import assert_works
+from harness.operations import WITH_PARTS, assert_works
 
 
 def assert_all(errors, kind, ranks):
@@ -158,9 +158,7 @@ def test_a_mismatch_gives_both_calls_and_the_odd_rank(launch, transport, case):
 
 
 @pytest.mark.parametrize("scale", [1, 200_000])
-@pytest.mark.parametrize(
-    "name", ["all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"]
-)
+@pytest.mark.parametrize("name", [operation.__name__ for operation in WITH_PARTS])
 def test_uneven_counts_that_disagree_are_a_mismatch(trio, name, scale):
     def disagree(comm):
         counts = np.array([1, 3, 2] if comm.rank == 0 else [1, 2, 3]) * scale

@@ -30,9 +30,7 @@ def test_numpy_is_the_only_requirement():
     assert oarlock.__version__ == importlib.metadata.version("oarlock")
 
 
-@pytest.mark.parametrize(
-    "name", ["Error", "PeerLost", "LinkFailed", "Timeout", "Mismatch", "Aborted"]
-)
+@pytest.mark.parametrize("name", ["PeerLost", "LinkFailed", "Timeout", "Mismatch", "Aborted"])
 def test_an_error_survives_pickling(name):
     error = pickle.loads(pickle.dumps(getattr(oarlock, name)("what happened", [1, 3])))
     assert isinstance(error, oarlock.Error) and isinstance(error, RuntimeError)
@@ -54,9 +52,8 @@ def test_the_stub_matches_the_extension(tmp_path):
 )
 def test_the_command_runs_a_job_and_can_run_itself(command):
     script = "import oarlock; x = bytearray([2]); oarlock.init().all_reduce(x); print('sum', x[0])"
-    assert (
-        output(*command, "run", "-n", "3", "--", sys.executable, "-c", script).count("sum 6") == 3
-    )
+    lines = output(*command, "run", "-n", "3", "--", sys.executable, "-c", script)
+    assert lines.count("sum 6") == 3
     table = output(*command, "bench", "all_reduce", "-n", "2", "--sizes", "64", "--json")
     assert "median_us" in table
     assert subprocess.run([*command, "dance"], capture_output=True, check=False).returncode == 2

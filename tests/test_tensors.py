@@ -207,14 +207,9 @@ def test_torch_tensors(spawn):
     def refusals(comm):
         import torch
 
-        freed = torch.ones(4)[1:]
+        ones, freed = torch.ones(3), torch.ones(4)[1:]
         freed.untyped_storage().resize_(0)
-        for x in (
-            torch.ones(1).expand(3),
-            torch.ones(3).to_sparse(),
-            torch.ones(3).to("meta"),
-            freed,
-        ):
+        for x in ones.expand(2, 3), ones.to_sparse(), ones.to("meta"), freed:
             with pytest.raises((TypeError, ValueError), match=r"\bx\b"):
                 comm.all_reduce(x)
 

@@ -67,6 +67,7 @@ def test_a_dropped_work_still_writes_its_output_and_then_frees_it(pair, step):
     def finish(comm):
         comm.barrier()
         assert (here.memory[::step] == 2).all()
+        # The reference goes at the next entry into oarlock, for which reading the rank will do.
         eventually(lambda: comm.rank >= 0 and here.tensor() is None)
 
     pair[0].run(drop)

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol, Self, TypeAlias, final, overload
 
+__all__ = ["Communicator", "Work", "__version__", "init", "run_command"]
 __version__: str
 
 # A NumPy, PyTorch or Paddle tensor, or anything with the buffer protocol or DLPack.

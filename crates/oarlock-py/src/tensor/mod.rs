@@ -6,10 +6,12 @@ mod layout;
 mod numpy;
 mod packed;
 mod protocol;
+mod torch;
 
 use oarlock::raw::{DType, Span};
 use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyType;
 
 use self::layout::Layout;
 pub use self::packed::Packed;
@@ -92,6 +94,16 @@ impl View {
         // SAFETY: a contiguous tensor has this many bytes from its first element on.
         unsafe { Span::new(self.data, self.layout.len()) }
     }
+}
+
+/// A module's class, if something has imported the module. If not, no object has that class.
+fn imported_class<'py>(
+    py: Python<'py>,
+    module: &str,
+    name: &str,
+) -> PyResult<Option<Bound<'py, PyType>>> {
+    let module = py.import("sys")?.getattr("modules")?.call_method1("get", (module,))?;
+    Ok(module.getattr_opt(name)?.and_then(|class| class.cast_into().ok()))
 }
 
 /// The type of elements that can be moved but not reduced.

@@ -11,7 +11,7 @@ use pyo3::types::PyType;
 use pyo3::{ffi, intern};
 
 use super::layout::{Layout, dimensions};
-use super::{Refusal, View, opaque};
+use super::{Refusal, View, imported_class, opaque};
 
 const WRITEABLE: c_int = 0x400;
 
@@ -46,11 +46,9 @@ pub struct ArrayType(());
 
 impl ArrayType {
     pub fn of(class: &Bound<'_, PyType>) -> PyResult<Option<ArrayType>> {
-        // If nothing has imported NumPy, this is no array, and there is no need to.
-        let modules = class.py().import("sys")?.getattr("modules")?;
-        let numpy = modules.call_method1("get", ("numpy",))?;
-        let Some(ndarray) = numpy.getattr_opt("ndarray")? else { return Ok(None) };
-        let version: String = numpy.getattr("__version__")?.extract()?;
+        let py = class.py();
+        let Some(ndarray) = imported_class(py, "numpy", "ndarray")? else { return Ok(None) };
+        let version: String = py.import("numpy")?.getattr("__version__")?.extract()?;
         let is_known = matches!(version.split('.').next(), Some("1" | "2"));
         Ok((is_known && class.is_subclass(&ndarray)?).then_some(ArrayType(())))
     }

@@ -2,15 +2,13 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use oarlock::raw::DType;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use super::dlpack::{self, Exchange};
 use super::numpy::ArrayType;
-use super::packed::Signs;
-use super::{Refusal, View, buffer};
+use super::{Refusal, View, buffer, torch};
 
 /// A program that makes classes without end must not fill memory with them.
 const KNOWN_TYPES_MAX: usize = 32;
@@ -18,8 +16,7 @@ const KNOWN_TYPES_MAX: usize = 32;
 #[derive(Clone, Copy)]
 pub struct Protocol {
     kind: Kind,
-    /// PyTorch conjugates and negates by setting a bit, of which DLPack says nothing.
-    has_lazy_signs: bool,
+    is_torch: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -45,8 +42,7 @@ impl Protocol {
             Some(array_type) => Kind::NumPy(array_type),
             None => Exchange::of(&class)?.map_or(Kind::Other, Kind::Exchange),
         };
-        let has_lazy_signs = class.hasattr("is_neg")? && class.hasattr("is_conj")?;
-        let protocol = Protocol { kind, has_lazy_signs };
+        let protocol = Protocol { kind, is_torch: torch::is_tensor_type(&class)? };
 
         let mut known = known_types(class.py());
         // Freeing a class can run Python code, so that waits until the lock is gone.
@@ -67,8 +63,8 @@ impl Protocol {
             Kind::Exchange(exchange) => unsafe { exchange.view(tensor) },
             Kind::Other => view_other(tensor),
         }?;
-        if self.has_lazy_signs {
-            view.signs = lazy_signs(tensor, view.dtype)?;
+        if self.is_torch {
+            torch::amend(&mut view, tensor)?;
         }
         Ok(view)
     }
@@ -90,21 +86,6 @@ fn view_other(tensor: &Bound<'_, PyAny>) -> Result<View, Refusal> {
              not {}",
             tensor.get_type().name()?
         )))
-    }
-}
-
-fn lazy_signs(tensor: &Bound<'_, PyAny>, dtype: DType) -> Result<Signs, Refusal> {
-    use DType::{BF16, Complex32, Complex64, Complex128, F16, F32, F64};
-    let py = tensor.py();
-    let is_negated = tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?;
-    match dtype {
-        Complex32 | Complex64 | Complex128 => {
-            let is_conjugated = tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?;
-            Ok(Signs::of_complex(dtype.size(), is_negated, is_negated != is_conjugated))
-        }
-        F16 | BF16 | F32 | F64 => Ok(Signs::of_real(dtype.size(), is_negated)),
-        _ if is_negated => Err(Refusal::Value("is a negated view: pass its resolve_neg()".into())),
-        _ => Ok(Signs::default()),
     }
 }
 
