@@ -1,1 +1,28 @@
 //! Internal to oarlock: bytes between two processes.
+//!
+//! A *line* is an authenticated TCP connection that carries small control messages; a
+//! [`Switchboard`] makes and serves them. A [`Link`] carries tensors, over a *wire*: a pair of
+//! pipes in a [`Host`]'s shared memory, or a socket that began as a line.
+
+mod doorbell;
+mod frame;
+mod handshake;
+mod host;
+mod inbox;
+mod line;
+mod link;
+mod outbox;
+mod pipe;
+mod switchboard;
+mod transfer;
+mod wire;
+
+pub use doorbell::{Doorbell, Topics};
+pub use frame::{Channel, Stamp};
+pub use handshake::{Credentials, Refusal, random};
+pub use host::Host;
+pub use line::Hangup;
+pub use link::Link;
+pub use switchboard::{Event, LineId, Listener, Switchboard, listen};
+pub use transfer::{Outcome, Transfer};
+pub use wire::Wire;

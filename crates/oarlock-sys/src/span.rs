@@ -99,4 +99,18 @@ impl Span {
         // SAFETY: the slice outlives the copy, and is borrowed exclusively.
         unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }.copy_from(self);
     }
+
+    /// Lends the bytes to `read`, which must not write them through another span.
+    #[inline]
+    pub fn with_bytes<T>(self, read: impl FnOnce(&[u8]) -> T) -> T {
+        // SAFETY: the span is live, and nothing else writes it while it is in use.
+        read(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) })
+    }
+
+    /// Lends the bytes to `write`, which must not use them through another span.
+    #[inline]
+    pub fn with_bytes_mut<T>(self, write: impl FnOnce(&mut [u8]) -> T) -> T {
+        // SAFETY: the span is live, and nothing else uses it while it is in use.
+        write(unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) })
+    }
 }

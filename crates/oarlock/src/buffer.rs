@@ -5,11 +5,13 @@ use num_complex::Complex;
 use oarlock_reduce::DType;
 use oarlock_sys::Span;
 
+use crate::Shared;
+
 /// A type that oarlock can send and reduce: `bool`, the 8- to 64-bit integers, `f32`, `f64`,
 /// `half`'s `f16` and `bf16`, and `num_complex`'s `Complex<f32>` and `Complex<f64>`.
 pub trait Element: sealed::Element + Copy + Send + Sync + 'static {}
 
-/// A run of [`Element`]s: a slice, an array, a `Vec` or a boxed slice.
+/// A run of [`Element`]s: a slice, an array, a `Vec`, a boxed slice or a [`Shared`].
 pub trait Buffer: sealed::Buffer {
     /// The type of the elements.
     type Item: Element;
@@ -69,4 +71,4 @@ macro_rules! buffers {
     )*};
 }
 
-buffers! { [] [T], [const N: usize] [T; N], [] Vec<T>, [] Box<[T]> }
+buffers! { [] [T], [const N: usize] [T; N], [] Vec<T>, [] Box<[T]>, [] Shared<T> }

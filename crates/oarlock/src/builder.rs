@@ -21,6 +21,7 @@ pub struct Builder {
     pub(crate) secret: Option<String>,
     pub(crate) iface: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
+    pub(crate) reproducible: Option<bool>,
     pub(crate) store: Option<Box<dyn Store>>,
     pub(crate) interrupt_check: Option<InterruptCheck>,
 }
@@ -67,6 +68,12 @@ impl Builder {
     /// The ports on which this rank may listen. (`OARLOCK_PORTS`)
     pub fn ports(self, ports: RangeInclusive<u16>) -> Builder {
         Builder { ports: Some(ports), ..self }
+    }
+
+    /// Folds values in rank order and rounds once, so that the bits of a result don't depend on
+    /// message size, transport or placement. All ranks must agree. (`OARLOCK_REPRODUCIBLE`)
+    pub fn reproducible(self, reproducible: bool) -> Builder {
+        Builder { reproducible: Some(reproducible), ..self }
     }
 
     /// Meets the other ranks through a framework's store, and not at an address.

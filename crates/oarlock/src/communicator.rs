@@ -9,7 +9,7 @@ use oarlock_reduce::DType;
 use crate::buffer::dtype_of;
 use crate::call::Call;
 use crate::group::Group;
-use crate::{Buffer, Builder, Element, InputParts, Op, OutputParts, Result};
+use crate::{Buffer, Builder, Element, InputParts, Op, OutputParts, Result, Shared};
 
 /// A group of ranks that make the same collective calls in the same order.
 ///
@@ -141,6 +141,12 @@ impl Communicator {
     /// rank. All ranks call it; one that passes `None` gets `None`.
     pub fn split(&self, color: impl Into<Option<u64>>, key: i64) -> Result<Option<Communicator>> {
         Ok(self.0.split(color.into(), key)?.map(Communicator))
+    }
+
+    /// Makes a buffer of `len` zeros in shared memory, which reductions within a host read where
+    /// it lies. This is a local call, and the buffer outlives the communicator.
+    pub fn empty<T: Element>(&self, len: usize) -> Result<Shared<T>> {
+        Shared::new(self.0.heap(), len)
     }
 
     /// How long a call may wait for other ranks. [`Duration::MAX`] is for ever.

@@ -58,6 +58,13 @@ impl Error {
         Error::new(ErrorKind::System, Vec::new(), format!("could not {attempt}: {cause}"))
     }
 
+    #[cold]
+    pub(crate) fn forked() -> Error {
+        let why = "a forked child can't use its parent's communicator: make the call in the parent, \
+                   or let the child join a job of its own";
+        Error::new(ErrorKind::Aborted, Vec::new(), why)
+    }
+
     /// What kind of fault this is.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind

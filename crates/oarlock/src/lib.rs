@@ -13,15 +13,24 @@
 //! # Ok::<(), oarlock::Error>(())
 //! ```
 
+mod arena;
 mod buffer;
 mod builder;
 mod call;
 mod communicator;
+mod control;
 mod error;
 mod group;
+mod job;
+mod join;
+mod operation;
 mod parts;
 #[doc(hidden)]
 pub mod raw;
+mod report;
+mod settings;
+mod shared;
+mod wait;
 mod work;
 
 pub use buffer::{Buffer, Element};
@@ -30,4 +39,10 @@ pub use communicator::Communicator;
 pub use error::{Error, ErrorKind, Result};
 pub use oarlock_reduce::Op;
 pub use parts::{InputParts, OutputParts, OwnedParts};
+pub use shared::Shared;
 pub use work::Work;
+
+/// Locks a mutex. A panic on another thread must not become a second one here.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -5,7 +5,7 @@ pub use oarlock_sys::Span;
 
 pub use crate::call::{Call, Parts};
 pub use crate::group::{Keep, Pending};
-use crate::{Communicator, Result};
+use crate::{Communicator, Result, Shared};
 
 /// Makes a blocking call. Returns the sender of a `recv`, and this rank for any other call.
 #[inline]
@@ -27,4 +27,10 @@ pub fn subgroup(comm: &Communicator, ranks: &[usize], name: &str) -> Result<Comm
 /// The paths that the communicator uses: "shm", "tcp" or "shm+tcp".
 pub fn transport(comm: &Communicator) -> &'static str {
     comm.group().transport()
+}
+
+/// The memory of a shared buffer, for a binding that hands it to other code.
+pub fn shared_span(shared: &Shared<u8>) -> Span {
+    // SAFETY: the binding keeps the buffer alive while the span is in use.
+    unsafe { Span::new(shared.start(), shared.len()) }
 }

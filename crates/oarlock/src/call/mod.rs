@@ -1,7 +1,15 @@
 //! What a caller asks for, with the element type erased.
 
+mod check;
+mod collective;
+mod fingerprint;
+
 use oarlock_reduce::Op;
 use oarlock_sys::Span;
+
+pub(crate) use check::{Checked, Checker, Message};
+pub(crate) use collective::{Collective, Pieces};
+pub(crate) use fingerprint::{Fingerprint, Kind, RANKS_MAX};
 
 /// An operation and its arguments. Ranks are numbered within the communicator. A tensor that only
 /// the root uses is ignored elsewhere.

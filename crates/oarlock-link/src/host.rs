@@ -1,0 +1,92 @@
+//! The memory that a job's ranks on one host share.
+
+use std::io;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::fence;
+
+use oarlock_sys::{MAP_ALIGN, Mapping, SharedFile};
+
+use crate::{Doorbell, Topics};
+
+/// Two cache lines, since processors fetch them in pairs.
+pub(crate) const LINE_BYTES: usize = 128;
+
+/// What all of one rank's pipes may take together, and the bounds on each.
+const PIPES_BYTES: usize = 8 << 20;
+const PIPE_BYTES_MIN: usize = 16 << 10;
+const PIPE_BYTES_MAX: usize = 512 << 10;
+
+/// One rank's view of its host's shared file. A *seat* is a rank's number within the host.
+///
+/// The file holds the allocator's cursor and a doorbell for each seat, then a pipe for each ordered
+/// pair of seats, and then whatever is allocated.
+#[derive(Debug)]
+pub struct Host {
+    file: SharedFile,
+    front: Mapping,
+    seat: usize,
+    seats: usize,
+}
+
+impl Host {
+    /// Takes one of `seats` seats.
+    pub fn new(file: SharedFile, seat: usize, seats: usize) -> io::Result<Host> {
+        let front = file.map(0, front_bytes(seats))?;
+        Ok(Host { file, front, seat, seats })
+    }
+
+    /// The file itself.
+    pub fn file(&self) -> &SharedFile {
+        &self.file
+    }
+
+    /// This rank's doorbell.
+    #[inline]
+    pub fn doorbell(&self) -> Doorbell<'_> {
+        self.doorbell_of(self.seat)
+    }
+
+    /// Rings the doorbells of several seats.
+    #[inline]
+    pub fn ring(&self, seats: &[usize], topics: Topics) {
+        fence(SeqCst);
+        seats.iter().for_each(|&seat| self.doorbell_of(seat).ring_after_fence(topics));
+    }
+
+    #[inline]
+    pub(crate) fn doorbell_of(&self, seat: usize) -> Doorbell<'_> {
+        let offset = LINE_BYTES * (1 + seat);
+        Doorbell { rings: self.front.half_word(offset), wanted: self.front.half_word(offset + 4) }
+    }
+
+    /// Reserves zeroed bytes, and returns their offset. No offset is ever given out twice, so a
+    /// stale mapping never shows another owner's data.
+    pub fn allocate(&self, len: usize) -> u64 {
+        let [cursor] = self.front.words(0);
+        self.pipe_offset(self.seats, 0)
+            + cursor.fetch_add(len.next_multiple_of(MAP_ALIGN) as u64, Relaxed)
+    }
+
+    /// The bytes that a pipe holds: a power of two.
+    pub(crate) fn pipe_capacity(&self) -> usize {
+        (PIPES_BYTES / 2 / self.seats.next_power_of_two()).clamp(PIPE_BYTES_MIN, PIPE_BYTES_MAX)
+    }
+
+    /// Maps the pipes to and from another seat.
+    pub(crate) fn map_pipes(&self, peer: usize) -> io::Result<(Mapping, Mapping)> {
+        let map = |from, to| self.file.map(self.pipe_offset(from, to), self.pipe_stride());
+        Ok((map(self.seat, peer)?, map(peer, self.seat)?))
+    }
+
+    fn pipe_stride(&self) -> usize {
+        (self.pipe_capacity() + 2 * LINE_BYTES).next_multiple_of(MAP_ALIGN)
+    }
+
+    fn pipe_offset(&self, from: usize, to: usize) -> u64 {
+        (front_bytes(self.seats) + (from * self.seats + to) * self.pipe_stride()) as u64
+    }
+}
+
+fn front_bytes(seats: usize) -> usize {
+    (LINE_BYTES * (1 + seats)).next_multiple_of(MAP_ALIGN)
+}

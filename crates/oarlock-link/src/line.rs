@@ -1,0 +1,164 @@
+//! One control connection: a handshake, and then messages that each follow their length.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, IoSlice, Read};
+use std::sync::Arc;
+
+use mio::net::TcpStream;
+use oarlock_sys::fork::Uninherited;
+use oarlock_sys::socket;
+
+use crate::handshake::Handshake;
+use crate::{Credentials, Refusal, random};
+
+/// The longest message: the roster of a very large job.
+const MESSAGE_BYTES_MAX: usize = 64 << 20;
+
+/// A buffer grows by at most this much beyond what has really arrived.
+const READ_BYTES: usize = 64 << 10;
+
+/// A TCP connection that a forked child does not hold open.
+pub(crate) type Socket = Uninherited<TcpStream>;
+
+/// Why a line ended.
+#[derive(Debug, thiserror::Error)]
+pub enum Hangup {
+    /// The other end closed it.
+    #[error("the connection was closed")]
+    Closed,
+    /// The handshake failed.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// It could not be made, or it broke.
+    #[error(transparent)]
+    Broken(#[from] io::Error),
+}
+
+pub(crate) enum Heard {
+    Opened,
+    Message(Vec<u8>),
+}
+
+pub(crate) struct Line {
+    pub(crate) socket: Socket,
+    expecting: Expecting,
+    incoming: Vec<u8>,
+    /// Shared, since one message may go to thousands of lines.
+    outgoing: VecDeque<Arc<[u8]>>,
+    written: usize,
+}
+
+enum Expecting {
+    Handshake(Box<Handshake>),
+    Length,
+    Message(usize),
+}
+
+impl Line {
+    pub(crate) fn new(
+        socket: Socket,
+        credentials: Credentials,
+        is_dialer: bool,
+    ) -> io::Result<Line> {
+        let mut greeting = Vec::new();
+        let handshake = Handshake::new(credentials, is_dialer, random()?, &mut greeting);
+        let expecting = Expecting::Handshake(Box::new(handshake));
+        let outgoing = VecDeque::from([greeting.into()]);
+        Ok(Line { socket, expecting, incoming: Vec::new(), outgoing, written: 0 })
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        !matches!(self.expecting, Expecting::Handshake(_))
+    }
+
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.outgoing.is_empty()
+    }
+
+    pub(crate) fn queue(&mut self, bytes: Arc<[u8]>) {
+        self.outgoing.push_back(bytes);
+    }
+
+    /// Writes what the socket takes.
+    pub(crate) fn flush(&mut self) -> io::Result<()> {
+        while let Some(bytes) = self.outgoing.front() {
+            match socket::send(&*self.socket, &[IoSlice::new(&bytes[self.written..])]) {
+                Ok(len) => self.written += len,
+                Err(error) if is_not_yet(&error) => break,
+                Err(error) => return Err(error),
+            }
+            if self.written == bytes.len() {
+                self.written = 0;
+                self.outgoing.pop_front();
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads up to the end of the handshake or of one message, and no further: what follows may be
+    /// a link's. `None` if the socket runs dry first.
+    pub(crate) fn hear(&mut self) -> Result<Option<Heard>, Hangup> {
+        loop {
+            let wanted = match &self.expecting {
+                Expecting::Handshake(handshake) => handshake.wanted(),
+                Expecting::Length => size_of::<u32>(),
+                Expecting::Message(len) => *len,
+            };
+            if !self.fill(wanted)? {
+                return Ok(None);
+            }
+            let bytes = std::mem::take(&mut self.incoming);
+            match &mut self.expecting {
+                Expecting::Handshake(handshake) => {
+                    let mut reply = Vec::new();
+                    let verdict = handshake.handle(&bytes, &mut reply);
+                    self.queue(reply.into());
+                    let flushed = self.flush();
+                    if verdict? {
+                        self.expecting = Expecting::Length;
+                        return Ok(Some(Heard::Opened));
+                    }
+                    flushed?;
+                }
+                Expecting::Length => {
+                    let len = u32::from_le_bytes(bytemuck::pod_read_unaligned(&bytes)) as usize;
+                    if len > MESSAGE_BYTES_MAX {
+                        return Err(io::Error::other("the peer's message is too long").into());
+                    }
+                    self.expecting = Expecting::Message(len);
+                }
+                Expecting::Message(_) => {
+                    self.expecting = Expecting::Length;
+                    return Ok(Some(Heard::Message(bytes)));
+                }
+            }
+        }
+    }
+
+    /// Returns whether `incoming` now holds `len` bytes.
+    fn fill(&mut self, len: usize) -> Result<bool, Hangup> {
+        while self.incoming.len() < len {
+            let filled = self.incoming.len();
+            self.incoming.resize(len.min(filled + READ_BYTES), 0);
+            let read = self.socket.read(&mut self.incoming[filled..]);
+            self.incoming.truncate(filled + read.as_ref().map_or(0, |len| *len));
+            match read {
+                Ok(0) => return Err(Hangup::Closed),
+                Ok(_) => {}
+                Err(error) if is_not_yet(&error) => return Ok(false),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// A message as it travels.
+pub(crate) fn enclose(message: &[u8]) -> Arc<[u8]> {
+    [&(message.len() as u32).to_le_bytes()[..], message].concat().into()
+}
+
+/// Some systems say "not connected" of a socket that is still connecting.
+fn is_not_yet(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::NotConnected)
+}

@@ -1,0 +1,116 @@
+//! The stream of bytes under a link.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::ops::Range;
+use std::sync::Arc;
+
+use mio::{Interest, Registry, Token};
+use oarlock_sys::socket;
+
+use crate::line::Socket;
+use crate::pipe::Pipe;
+use crate::{Host, Topics};
+
+/// What a socket reads ahead, so that a small message and its header take one system call.
+const READ_AHEAD_BYTES: usize = 20 << 10;
+
+/// A stream of bytes each way that never blocks: a count of zero means "later".
+pub struct Wire(Kind);
+
+enum Kind {
+    Shared { outgoing: Pipe, incoming: Pipe, host: Arc<Host>, seat: usize },
+    Tcp(Tcp),
+}
+
+struct Tcp {
+    socket: Socket,
+    ahead: Box<[u8]>,
+    unread: Range<usize>,
+    registry: Arc<Registry>,
+    token: Token,
+    watched: Option<Interest>,
+}
+
+impl Wire {
+    /// The pipes to another seat of this host.
+    pub fn shared(host: &Arc<Host>, seat: usize) -> io::Result<Wire> {
+        let (outgoing, incoming) = host.map_pipes(seat)?;
+        let pipe = |mapping| Pipe::new(mapping, host.pipe_capacity());
+        let host = Arc::clone(host);
+        Ok(Wire(Kind::Shared { outgoing: pipe(outgoing), incoming: pipe(incoming), host, seat }))
+    }
+
+    pub(crate) fn tcp(socket: Socket, registry: Arc<Registry>, token: Token) -> Wire {
+        let ahead = vec![0; READ_AHEAD_BYTES].into();
+        Wire(Kind::Tcp(Tcp { socket, ahead, unread: 0..0, registry, token, watched: None }))
+    }
+
+    pub(crate) fn write(&mut self, parts: [&[u8]; 2]) -> io::Result<usize> {
+        match &mut self.0 {
+            Kind::Shared { outgoing, .. } => Ok(outgoing.write(parts)),
+            Kind::Tcp(tcp) => or_later(socket::send(&*tcp.socket, &parts.map(IoSlice::new))),
+        }
+    }
+
+    /// The end of the stream is an error.
+    pub(crate) fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        match &mut self.0 {
+            Kind::Shared { incoming, .. } => Ok(incoming.read(into)),
+            Kind::Tcp(tcp) => or_later(tcp.read(into)),
+        }
+    }
+
+    /// Wakes the other end, if it sleeps, after bytes have moved.
+    pub(crate) fn alert_peer(&self) {
+        if let Kind::Shared { host, seat, .. } = &self.0 {
+            host.doorbell_of(*seat).ring(Topics::LINK);
+        }
+    }
+
+    /// Sets what the switchboard should report. A socket is watched only while a thread sleeps on
+    /// it, since every packet would otherwise wake the switchboard's thread.
+    pub(crate) fn watch(&mut self, interest: Option<Interest>) {
+        let Kind::Tcp(Tcp { socket, registry, token, watched, .. }) = &mut self.0 else { return };
+        let outcome = match (*watched, interest) {
+            (old, new) if old == new => Ok(()),
+            (_, None) => registry.deregister(&mut **socket),
+            (None, Some(new)) => registry.register(&mut **socket, *token, new),
+            (Some(_), Some(new)) => registry.reregister(&mut **socket, *token, new),
+        };
+        // A sleep is short, so a failure here only delays the sleeper.
+        if outcome.is_ok() {
+            *watched = interest;
+        }
+    }
+
+    /// Whether closing now could lose bytes that were written.
+    pub(crate) fn is_delivering(&self) -> bool {
+        matches!(&self.0, Kind::Tcp(tcp) if socket::has_unacknowledged(&*tcp.socket))
+    }
+}
+
+impl Tcp {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if !self.unread.is_empty() {
+            let len = (&self.ahead[self.unread.clone()]).read(into)?;
+            self.unread.start += len;
+            return Ok(len);
+        }
+        let wanted = into.len();
+        let len = self.socket.read_vectored(&mut [into, &mut self.ahead].map(IoSliceMut::new))?;
+        if len == 0 {
+            return Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed"));
+        }
+        self.unread = 0..len.saturating_sub(wanted);
+        Ok(len.min(wanted))
+    }
+}
+
+fn or_later(outcome: io::Result<usize>) -> io::Result<usize> {
+    match outcome {
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+            Ok(0)
+        }
+        outcome => outcome,
+    }
+}

@@ -1,0 +1,104 @@
+//! Keeping a forked child out of its parent's job.
+//!
+//! A child that kept its parent's sockets open would hide the parent's death from the other ranks.
+
+use std::ops::{Deref, DerefMut};
+use std::os::fd::AsRawFd;
+use std::sync::Once;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+/// A bit for each descriptor that is [`Uninherited`]. A fork handler can take no lock.
+static MARKED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
+static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
+static FORKS: AtomicUsize = AtomicUsize::new(0);
+
+/// Tells a process from its forked descendants, with no system call.
+#[derive(Clone, Copy, Debug)]
+pub struct Generation(usize);
+
+impl Generation {
+    /// This process's generation.
+    pub fn current() -> Generation {
+        watch_forks();
+        Generation(FORKS.load(Relaxed))
+    }
+
+    /// Whether this value was made in an ancestor of this process.
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != FORKS.load(Relaxed)
+    }
+}
+
+/// A socket that a forked child does not hold open.
+#[derive(Debug)]
+pub struct Uninherited<T: AsRawFd>(T);
+
+impl<T: AsRawFd> Uninherited<T> {
+    /// Marks a socket until it is dropped.
+    pub fn new(socket: T) -> Uninherited<T> {
+        watch_forks();
+        let (index, bit) = position(&socket);
+        if let Some(word) = MARKED.get(index) {
+            WORDS_IN_USE.fetch_max(index + 1, Relaxed);
+            word.fetch_or(bit, Relaxed);
+        }
+        Uninherited(socket)
+    }
+}
+
+impl<T: AsRawFd> Drop for Uninherited<T> {
+    fn drop(&mut self) {
+        let (index, bit) = position(&self.0);
+        if let Some(word) = MARKED.get(index) {
+            word.fetch_and(!bit, Relaxed);
+        }
+    }
+}
+
+impl<T: AsRawFd> Deref for Uninherited<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: AsRawFd> DerefMut for Uninherited<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
+fn position(socket: &impl AsRawFd) -> (usize, u64) {
+    let descriptor = socket.as_raw_fd() as usize;
+    (descriptor / 64, 1 << (descriptor % 64))
+}
+
+fn watch_forks() {
+    static ONCE: Once = Once::new();
+    // SAFETY: the handler makes only calls that are safe after a fork.
+    ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+}
+
+/// Points each marked descriptor at /dev/null. Closing it would free its number while its owner
+/// may still close it.
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, Relaxed);
+    // SAFETY: the path is a C string.
+    let null = unsafe { libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC) };
+    for (index, word) in MARKED[..WORDS_IN_USE.load(Relaxed)].iter().enumerate() {
+        let bits = word.swap(0, Relaxed);
+        for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
+            let descriptor = 64 * index as i32 + bit;
+            // SAFETY: the descriptor is ours, and stays open.
+            unsafe {
+                libc::dup2(null, descriptor);
+                libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
+            }
+        }
+    }
+    // SAFETY: it was opened above.
+    unsafe { libc::close(null) };
+}

@@ -1,0 +1,90 @@
+//! All-to-all and scatter: a rank has a part for each other rank.
+//!
+//! It publishes a chunk of each part in each round, in that rank's cell. Its note is the length of
+//! its longest part. If they differ in length, a table of their lengths comes before the cells.
+
+use oarlock_sys::Span;
+
+use super::{Arena, ArenaRun};
+use crate::call::Collective;
+use crate::operation::Fault;
+
+const UNEVEN: u64 = 1 << 63;
+
+/// A sender's slot, as its note describes it.
+struct Layout {
+    longest: usize,
+    table_bytes: usize,
+    cell_bytes: usize,
+    slot_bytes: usize,
+}
+
+impl Arena {
+    /// Takes a step and returns its note.
+    #[inline]
+    pub(super) fn exchange(&self, call: &Collective, run: &mut ArenaRun) -> Result<u64, Fault> {
+        let (slots, me) = (&self.slots, self.slots.rank);
+        let chunk_bytes = slots.cell_capacity;
+        let chunk = |part: Span, index: usize| part.window(index * chunk_bytes, chunk_bytes);
+        let note =
+            call.input.common_len().map_or(call.input.longest() as u64 | UNEVEN, |len| len as u64);
+        let own = self.layout(note);
+
+        if run.step == 1 {
+            let mut longest = own.longest;
+            for rank in slots.others() {
+                let theirs = self.layout(slots.note(rank));
+                let mut sent = (theirs.longest as u64).to_le_bytes();
+                if theirs.table_bytes > 0 {
+                    slots.current(rank, theirs.slot_bytes).slice(8 * me, 8).read(&mut sent);
+                }
+                Fault::check_count(rank, u64::from_le_bytes(sent), call.incoming(rank).len())?;
+                longest = longest.max(theirs.longest);
+            }
+            run.rounds = if longest <= chunk_bytes { 1 } else { longest.div_ceil(chunk_bytes) };
+        }
+        // In place, a chunk is overwritten one step after it was staged.
+        if let Some(index) = run.step.checked_sub(1) {
+            chunk(call.incoming(me), index).copy_from(chunk(call.outgoing(me), index));
+            for rank in slots.others() {
+                let (theirs, into) =
+                    (self.layout(slots.note(rank)), chunk(call.incoming(rank), index));
+                let slot = slots.current(rank, theirs.slot_bytes);
+                into.copy_from(theirs.cell(slot, slots.cell(rank, me), into.len()));
+            }
+            if run.step == run.rounds {
+                return Ok(note);
+            }
+        }
+        let slot = slots.next(own.slot_bytes);
+        for rank in slots.others() {
+            let part = call.outgoing(rank);
+            if run.step == 0 && own.table_bytes > 0 {
+                slot.slice(8 * rank, 8).write(&(part.len() as u64).to_le_bytes());
+            }
+            let staged = chunk(part, run.step);
+            own.cell(slot, slots.cell(me, rank), staged.len()).copy_from(staged);
+        }
+        Ok(note)
+    }
+
+    #[inline]
+    fn layout(&self, note: u64) -> Layout {
+        let (size, longest) = (self.slots.size, (note & !UNEVEN) as usize);
+        let table_bytes = if note & UNEVEN == 0 { 0 } else { (8 * size).next_multiple_of(64) };
+        let cell_bytes = longest.min(self.slots.cell_capacity);
+        Layout {
+            longest,
+            table_bytes,
+            cell_bytes,
+            slot_bytes: table_bytes + (size - 1) * cell_bytes,
+        }
+    }
+}
+
+impl Layout {
+    #[inline]
+    fn cell(&self, slot: Span, index: usize, len: usize) -> Span {
+        slot.slice(self.table_bytes + index * self.cell_bytes, len)
+    }
+}

@@ -1,0 +1,135 @@
+//! Collectives within one host, in memory that all ranks of a group share.
+//!
+//! Ranks move in *rounds*. In each, a rank fills its *slot*, publishes it, and waits until all have
+//! published. A collective is a series of *steps*: step t reads the slots of round t - 1 and fills
+//! the rank's slot for round t. The last step only reads.
+
+mod exchange;
+mod flags;
+mod peers;
+mod reduce;
+mod slots;
+mod spread;
+mod tuning;
+
+use std::io;
+use std::sync::Arc;
+
+use oarlock_link::{Host, Topics};
+use oarlock_sys::Span;
+
+use crate::call::{Collective, Fingerprint, Kind};
+use crate::operation::Fault;
+use crate::shared::Heap;
+use crate::wait::Progress;
+use peers::PeerBuffers;
+use slots::Slots;
+
+pub(crate) struct Arena {
+    host: Arc<Host>,
+    /// The seats of the other ranks.
+    others: Vec<usize>,
+    slots: Slots,
+    heap: Arc<Heap>,
+    peers: PeerBuffers,
+    /// Kept between calls, so that a fold allocates nothing.
+    sources: Vec<Span>,
+}
+
+/// How far a collective has come.
+#[derive(Default)]
+pub(crate) struct ArenaRun {
+    step: usize,
+    /// The rounds that the collective takes. It may not be known before step 1.
+    rounds: usize,
+    /// The ranks below this one have been seen to publish the current round.
+    seen: usize,
+}
+
+impl ArenaRun {
+    pub(crate) fn steps_taken(&self) -> usize {
+        self.step
+    }
+}
+
+impl Arena {
+    /// The bytes of the host's file that an arena needs.
+    pub(crate) fn bytes(size: usize) -> usize {
+        Slots::bytes(size)
+    }
+
+    /// Opens the arena at `offset`. `seats` has each rank's seat on the host.
+    pub(crate) fn open(
+        host: &Arc<Host>,
+        heap: &Arc<Heap>,
+        offset: u64,
+        rank: usize,
+        mut seats: Vec<usize>,
+    ) -> io::Result<Arena> {
+        let size = seats.len();
+        seats.remove(rank);
+        Ok(Arena {
+            host: Arc::clone(host),
+            others: seats,
+            slots: Slots::open(host.file(), offset, rank, size)?,
+            heap: Arc::clone(heap),
+            peers: PeerBuffers::new(host, size),
+            sources: Vec::with_capacity(size),
+        })
+    }
+
+    /// Takes the next step, if the round before it is complete.
+    #[inline]
+    pub(crate) fn poll(
+        &mut self,
+        call: &Collective,
+        run: &mut ArenaRun,
+    ) -> Result<Progress, Fault> {
+        if run.step > 0 {
+            run.seen = self.slots.first_absent(run.seen);
+            if run.seen < self.slots.size {
+                return Ok(Progress::Blocked);
+            }
+            // Ringing takes a fence, which is cheap now that this rank's flag has been written.
+            self.host.ring(&self.others, Topics::ARENA);
+        }
+        if run.step == 1 && !self.slots.all_made(call.fingerprint) {
+            return Err(self.disagreement());
+        }
+        let note = match call.kind {
+            Kind::AllReduce | Kind::Reduce | Kind::ReduceScatter => match self.reduce(call, run)? {
+                Some(note) => note,
+                None => return Ok(Progress::Blocked),
+            },
+            Kind::AllToAll | Kind::Scatter => self.exchange(call, run)?,
+            _ => self.spread(call, run)?,
+        };
+        if run.step > 0 && run.step == run.rounds {
+            return Ok(Progress::Done);
+        }
+        self.slots.publish(call.fingerprint, note);
+        (run.step, run.seen) = (run.step + 1, 0);
+        Ok(Progress::Moved)
+    }
+
+    #[cold]
+    fn disagreement(&self) -> Fault {
+        let call_of = |rank| -> (usize, Fingerprint) { (rank, self.slots.fingerprint(rank)) };
+        Fault::Calls((0..self.slots.size).map(call_of).collect())
+    }
+
+    /// The ranks that have not published the current round.
+    pub(crate) fn absent(&self) -> Vec<usize> {
+        (0..self.slots.size).filter(|&rank| !self.slots.has_published(rank)).collect()
+    }
+
+    /// Tells the other ranks that this one's buffers are no longer the call's.
+    pub(crate) fn abandon(&self) {
+        self.slots.abandon();
+    }
+
+    /// The last rank to leave gives the memory back.
+    pub(crate) fn leave(self) {
+        self.slots.leave(self.host.file());
+    }
+}

@@ -1,0 +1,160 @@
+//! Where things lie in an arena.
+
+use std::io;
+use std::sync::atomic::Ordering::AcqRel;
+
+use oarlock_sys::{MAP_ALIGN, Mapping, SharedFile, Span};
+
+use super::flags::{Abandoned, Head};
+use super::tuning;
+use crate::call::Fingerprint;
+
+/// Slots begin on pages of their own. The rank that fills a page touches it first, which puts it on
+/// that rank's NUMA node.
+const PAGE_BYTES: usize = 4096;
+
+/// A payload that fits shares the head's pair of cache lines, and so arrives with the flag.
+const HEAD_BYTES: usize = 32;
+const HEAD_LINES_BYTES: usize = 128;
+
+/// One rank's view of all slots. The first page holds the words that belong to no rank.
+pub(super) struct Slots {
+    mapping: Mapping,
+    offset: u64,
+    stride: usize,
+    /// The last round that this rank has published.
+    round: u64,
+    pub(super) rank: usize,
+    pub(super) size: usize,
+    /// The longest payload.
+    pub(super) capacity: usize,
+    /// The longest payload that there is room for once per rank.
+    pub(super) cell_capacity: usize,
+}
+
+impl Slots {
+    pub(super) fn bytes(size: usize) -> usize {
+        (PAGE_BYTES + 2 * size * stride(size)).next_multiple_of(MAP_ALIGN)
+    }
+
+    pub(super) fn open(
+        file: &SharedFile,
+        offset: u64,
+        rank: usize,
+        size: usize,
+    ) -> io::Result<Slots> {
+        let mapping = file.map(offset, Slots::bytes(size))?;
+        let (stride, capacity) = (stride(size), tuning::slot_bytes(size));
+        Ok(Slots {
+            mapping,
+            offset,
+            stride,
+            round: 0,
+            rank,
+            size,
+            capacity,
+            cell_capacity: capacity / size,
+        })
+    }
+
+    /// The payload of `len` bytes that this rank publishes next.
+    #[inline]
+    pub(super) fn next(&self, len: usize) -> Span {
+        self.payload(self.rank, self.round + 1, len)
+    }
+
+    /// The payload of `len` bytes that a rank published in the current round.
+    #[inline]
+    pub(super) fn current(&self, rank: usize, len: usize) -> Span {
+        self.payload(rank, self.round, len)
+    }
+
+    /// Begins a round. `note` is for the collective to use as it likes.
+    #[inline]
+    pub(super) fn publish(&mut self, call: Fingerprint, note: u64) {
+        self.round += 1;
+        self.head(self.rank).publish(self.round, [call.word, call.bytes, note]);
+    }
+
+    #[inline]
+    pub(super) fn has_published(&self, rank: usize) -> bool {
+        rank == self.rank || self.head(rank).holds(self.round)
+    }
+
+    /// The first rank from `rank` on that has not published the current round, or the size.
+    #[inline]
+    pub(super) fn first_absent(&self, rank: usize) -> usize {
+        (rank..self.size).find(|&rank| !self.has_published(rank)).unwrap_or(self.size)
+    }
+
+    /// The other ranks, from this one's successor on, so that not all read one slot at once.
+    #[inline]
+    pub(super) fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.rank + 1..self.size).chain(0..self.rank)
+    }
+
+    /// Which of its cells `sender` fills for `receiver`. Its own is the last.
+    #[inline]
+    pub(super) fn cell(&self, sender: usize, receiver: usize) -> usize {
+        if receiver > sender { receiver - sender - 1 } else { receiver + self.size - sender - 1 }
+    }
+
+    #[inline]
+    pub(super) fn all_made(&self, call: Fingerprint) -> bool {
+        self.others().all(|rank| self.fingerprint(rank) == call)
+    }
+
+    #[inline]
+    pub(super) fn fingerprint(&self, rank: usize) -> Fingerprint {
+        Fingerprint { word: self.head(rank).word(0), bytes: self.head(rank).word(1) }
+    }
+
+    #[inline]
+    pub(super) fn note(&self, rank: usize) -> u64 {
+        self.head(rank).word(2)
+    }
+
+    pub(super) fn abandon(&self) {
+        self.abandoned().set();
+    }
+
+    #[inline]
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.abandoned().is_set()
+    }
+
+    pub(super) fn leave(self, file: &SharedFile) {
+        let [_, leavers] = self.mapping.words(0);
+        if leavers.fetch_add(1, AcqRel) + 1 == self.size as u64 {
+            file.release(self.offset, Slots::bytes(self.size));
+        }
+    }
+
+    #[inline]
+    fn abandoned(&self) -> Abandoned<'_> {
+        Abandoned(&self.mapping.words::<1>(0)[0])
+    }
+
+    #[inline]
+    fn head(&self, rank: usize) -> Head<'_> {
+        Head(self.mapping.words(self.start(rank, self.round)))
+    }
+
+    #[inline]
+    fn payload(&self, rank: usize, round: u64, len: usize) -> Span {
+        let skip = if len <= HEAD_LINES_BYTES - HEAD_BYTES { HEAD_BYTES } else { HEAD_LINES_BYTES };
+        // SAFETY: a step uses its spans at once, and the rounds make ranks take turns with them.
+        let all = unsafe { self.mapping.span() };
+        all.slice(self.start(rank, round), self.stride).slice(skip, len)
+    }
+
+    #[inline]
+    fn start(&self, rank: usize, round: u64) -> usize {
+        PAGE_BYTES + (2 * rank + (round & 1) as usize) * self.stride
+    }
+}
+
+/// A slot has room for its head, its payload, and a table of a length for each rank.
+fn stride(size: usize) -> usize {
+    (HEAD_LINES_BYTES + tuning::slot_bytes(size) + 8 * size + 64).next_multiple_of(PAGE_BYTES)
+}

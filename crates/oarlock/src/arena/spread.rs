@@ -1,0 +1,59 @@
+//! Barrier, broadcast, all-gather and gather: a rank has at most one tensor to give.
+//!
+//! It publishes a chunk in each round, with the tensor's length as its note.
+
+use oarlock_sys::Span;
+
+use super::{Arena, ArenaRun, tuning};
+use crate::call::{Collective, Kind};
+use crate::operation::Fault;
+
+impl Arena {
+    /// Takes a step and returns its note.
+    #[inline]
+    pub(super) fn spread(&self, call: &Collective, run: &mut ArenaRun) -> Result<u64, Fault> {
+        let (slots, me) = (&self.slots, self.slots.rank);
+        let given = match call.kind {
+            Kind::Broadcast if me == call.root => call.output.part(0),
+            Kind::Gather if me == call.root => Span::EMPTY,
+            _ => call.input.part(0),
+        };
+        let chunk_bytes = slots.capacity.min(match call.kind {
+            Kind::Broadcast => tuning::broadcast_chunk_bytes(call.output.longest()),
+            _ => tuning::GATHER_CHUNK_BYTES,
+        });
+        let taken = |rank| match call.kind {
+            Kind::Broadcast if rank == call.root => call.output.part(0),
+            Kind::Broadcast => Span::EMPTY,
+            _ => call.output.part(rank),
+        };
+        let chunk = |tensor: Span, index: usize| tensor.window(index * chunk_bytes, chunk_bytes);
+
+        if run.step == 1 {
+            let mut longest = given.len();
+            for rank in slots.others() {
+                let sent = slots.note(rank);
+                if call.kind == Kind::Gather && me == call.root {
+                    Fault::check_count(rank, sent, taken(rank).len())?;
+                }
+                longest = longest.max(sent as usize);
+            }
+            run.rounds = if longest <= chunk_bytes { 1 } else { longest.div_ceil(chunk_bytes) };
+        }
+        if let Some(index) = run.step.checked_sub(1) {
+            // The root of a gather may have the longest part, which takes no rounds.
+            let len = if run.step == run.rounds { usize::MAX } else { chunk_bytes };
+            let own = |tensor: Span| tensor.window(index * chunk_bytes, len);
+            if call.kind != Kind::Broadcast && !taken(me).is_empty() {
+                own(taken(me)).copy_from(own(call.input.part(0)));
+            }
+            for rank in slots.others() {
+                let into = chunk(taken(rank), index);
+                into.copy_from(slots.current(rank, into.len()));
+            }
+        }
+        let staged = chunk(given, run.step);
+        slots.next(staged.len()).copy_from(staged);
+        Ok(given.len() as u64)
+    }
+}

@@ -1,0 +1,33 @@
+//! The sizes that shape the arena's work. All ranks must have the same.
+
+const KIB: usize = 1024;
+
+/// What all slots of an arena may take together, unless that leaves a cell under a cache line.
+const ARENA_BYTES: usize = 16 * KIB * KIB;
+
+/// What a rank moves in a step, so that its slots and a chunk of its tensors stay in its cache.
+const STEP_BYTES: usize = 128 * KIB;
+
+/// With many ranks a step moves more, to keep cells long enough to stream.
+const CELL_BYTES_MIN: usize = 32 * KIB;
+
+/// How much of its input a rank publishes in a step of a gather.
+pub(super) const GATHER_CHUNK_BYTES: usize = 64 * KIB;
+
+/// The bytes that a slot holds: a whole number of cache lines for each rank.
+pub(super) fn slot_bytes(size: usize) -> usize {
+    let wanted = STEP_BYTES.max(size * CELL_BYTES_MIN).min(ARENA_BYTES / 2 / size);
+    (wanted / size / 64).max(1) * 64 * size
+}
+
+/// The longest tensor that every rank reduces in full, in one round.
+#[inline]
+pub(super) fn small_bytes(size: usize) -> usize {
+    if size == 2 { 8 * KIB } else { 8 * KIB / size }
+}
+
+/// How much of a broadcast moves in a step. The others wait while the root fills the first.
+#[inline]
+pub(super) fn broadcast_chunk_bytes(len: usize) -> usize {
+    (len / 8).next_power_of_two().clamp(8 * KIB, 64 * KIB)
+}

@@ -1,0 +1,254 @@
+//! A communicator's state, and the life of its calls.
+
+mod blame;
+mod party;
+mod pending;
+mod split;
+mod task;
+mod vigil;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::time::Duration;
+
+use oarlock_link::Topics;
+use oarlock_reduce::DType;
+
+pub(crate) use party::Party;
+pub use pending::{Keep, Pending};
+
+use crate::call::{Call, Checked, Checker, Collective, Message};
+use crate::control::{Board, Farewell, GroupNews, News};
+use crate::job::Job;
+use crate::shared::Heap;
+use crate::wait::{Look, Progress, Rested, Waiter};
+use crate::{Builder, Error, ErrorKind, Result, join, lock};
+use pending::{Attendance, Ticket};
+use task::{CollectiveTask, MessageTask, Turn};
+
+pub(crate) struct Group {
+    this: Weak<Group>,
+    party: Party,
+    board: Arc<Board>,
+    timeout_ns: AtomicU64,
+    /// Held by whichever thread is driving the group's collectives.
+    turn: Mutex<Turn>,
+    /// Started collectives that have not begun, in order.
+    queue: Mutex<VecDeque<(Collective, Arc<Ticket>)>>,
+    messages: Mutex<Vec<(MessageTask, Arc<Ticket>)>>,
+    started_collectives: Attendance,
+    started_messages: Attendance,
+    /// How many subgroups of each name and list of ranks there have been.
+    subgroups: Mutex<HashMap<u64, u64>>,
+    is_released: AtomicBool,
+    is_closed: AtomicBool,
+}
+
+impl Group {
+    pub(crate) fn join(builder: Builder) -> Result<Arc<Group>> {
+        let (job, timeout) = join::join(builder)?;
+        let (rank, members) = (job.rank, (0..job.members.len()).collect());
+        Group::form(job, split::WORLD_ID, rank, members, timeout)
+    }
+
+    fn new(job: Arc<Job>, id: u64, rank: usize, members: Arc<[usize]>) -> Result<Arc<Group>> {
+        let board = job.enter(id, &members)?;
+        Ok(Arc::new_cyclic(|this| Group {
+            this: Weak::clone(this),
+            party: Party::new(job, id, rank, members),
+            board,
+            timeout_ns: AtomicU64::new(u64::MAX),
+            turn: Mutex::default(),
+            queue: Mutex::default(),
+            messages: Mutex::default(),
+            started_collectives: Attendance::default(),
+            started_messages: Attendance::default(),
+            subgroups: Mutex::default(),
+            is_released: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
+        }))
+    }
+
+    #[inline]
+    pub(crate) fn rank(&self) -> usize {
+        self.party.rank
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.party.size()
+    }
+
+    pub(crate) fn heap(&self) -> &Arc<Heap> {
+        &self.party.job.heap
+    }
+
+    pub(crate) fn transport(&self) -> &'static str {
+        match self.party.topology.hosts() {
+            1 => "shm",
+            hosts if hosts == self.size() => "tcp",
+            _ => "shm+tcp",
+        }
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        match self.timeout_ns.load(Relaxed) {
+            u64::MAX => Duration::MAX,
+            nanoseconds => Duration::from_nanos(nanoseconds),
+        }
+    }
+
+    pub(crate) fn set_timeout(&self, timeout: Duration) {
+        self.timeout_ns.store(timeout.as_nanos().try_into().unwrap_or(u64::MAX), Relaxed);
+    }
+
+    /// Makes a call on the caller's thread. Returns the sender of a `recv`, and otherwise this rank.
+    pub(crate) fn run(&self, dtype: DType, call: Call) -> Result<usize> {
+        match &self.admit(dtype, call)? {
+            Checked::Collective(call) => self.run_collective(call).map(|()| self.rank()),
+            Checked::Message(message) => self.run_message(*message),
+        }
+    }
+
+    #[inline]
+    fn admit(&self, dtype: DType, call: Call) -> Result<Checked> {
+        if self.party.job.generation.is_inherited() {
+            return Err(Error::forked());
+        }
+        self.check_health()?;
+        Checker::check(call, dtype, self.rank(), self.size())
+    }
+
+    #[inline]
+    fn check_health(&self) -> Result<()> {
+        self.board.failure.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    #[inline]
+    fn run_collective(&self, call: &Collective) -> Result<()> {
+        if self.started_collectives.unfinished.load(Acquire) > 0 {
+            self.finish_started_collectives();
+        }
+        let mut held = self.take_turn().ok_or_else(|| {
+            Error::argument("a signal handler can't make a collective call while another waits")
+        })?;
+        let turn = &mut *held;
+        if turn.current.is_some() {
+            // Another thread has started a call since.
+            self.drive(None, |look| self.advance_current(turn, look));
+        }
+        self.check_health()?;
+        let mut task = CollectiveTask::begin(self, turn, call);
+        let mut outcome = Ok(());
+        self.drive(None, |look| done_if_failed(task.poll(self, turn, call, look), &mut outcome));
+        drop(held);
+        outcome.inspect_err(|_| self.close_if_released())
+    }
+
+    /// `None` if it may be this very thread that has the turn.
+    #[inline]
+    fn take_turn(&self) -> Option<MutexGuard<'_, Turn>> {
+        let wait = || (!self.party.job.is_within_a_wait()).then(|| lock(&self.turn));
+        self.turn.try_lock().ok().or_else(wait)
+    }
+
+    fn run_message(&self, message: Message) -> Result<usize> {
+        let mut task = MessageTask::begin(self, message);
+        let mut outcome = Ok(());
+        self.drive(None, |look| done_if_failed(task.poll(self, look), &mut outcome));
+        outcome.map(|()| task.sender(self))
+    }
+
+    /// Polls on the caller's thread until that is done, or `limit` runs out.
+    #[inline]
+    fn drive(&self, limit: Option<Duration>, mut poll: impl FnMut(Look) -> Progress) {
+        let job = &self.party.job;
+        let mut waiter = Waiter::new(job.host.doorbell(), job.patience, limit);
+        loop {
+            let progress = poll(waiter.look());
+            if progress == Progress::Done {
+                return;
+            }
+            match waiter.rest(progress) {
+                Rested::PastDeadline => return,
+                Rested::Tick if job.is_interrupted() => self.abort_as("was interrupted"),
+                _ => {}
+            }
+        }
+    }
+
+    /// Fails the group on all its ranks, and returns the first cause that this rank knows of.
+    #[cold]
+    fn fail(&self, error: Error) -> Error {
+        if self.board.failure.set(error.clone()).is_ok() {
+            self.announce(GroupNews::Failed(error.clone()));
+            self.party.job.host.doorbell().ring(Topics::LOCAL);
+        }
+        self.check_health().err().unwrap_or(error)
+    }
+
+    fn announce(&self, news: GroupNews) {
+        self.party.job.control.announce(News::Group { id: self.party.id, rank: self.rank(), news });
+    }
+
+    pub(crate) fn abort(&self) {
+        if !self.party.job.generation.is_inherited() {
+            self.abort_as("aborted the communicator");
+        }
+    }
+
+    #[cold]
+    fn abort_as(&self, deed: &str) {
+        let message = format!("{} {deed}", self.party.name(self.rank()));
+        self.fail(Error::new(ErrorKind::Aborted, vec![self.rank()], message));
+    }
+
+    /// Closes the group once its started calls have ended.
+    pub(crate) fn release(&self) {
+        self.is_released.store(true, SeqCst);
+        self.close_if_released();
+    }
+
+    fn close_if_released(&self) {
+        if self.is_released.load(SeqCst) && !self.has_started_calls() {
+            self.close();
+        }
+    }
+
+    pub(crate) fn close(&self) {
+        let job = &self.party.job;
+        if job.generation.is_inherited() {
+            return;
+        }
+        let _ = self.board.failure.set(Error::new(
+            ErrorKind::Aborted,
+            Vec::new(),
+            "the communicator is closed",
+        ));
+        job.host.doorbell().ring(Topics::LOCAL);
+        // A second caller returns only when the first has delivered everything.
+        let Some(mut turn) = self.take_turn() else {
+            // The waiting call closes the group as it fails.
+            return self.is_released.store(true, SeqCst);
+        };
+        if self.is_closed.swap(true, Relaxed) {
+            return;
+        }
+        while self.advance_collectives(&mut turn, Look::Quick) != Progress::Blocked {}
+        while self.advance_messages(Look::Quick) != Progress::Blocked {}
+        let calls = turn.close();
+        self.party.withdraw();
+        self.announce(GroupNews::Left(Farewell { calls, frames_sent: self.party.frames_sent() }));
+        job.leave(self.party.id);
+    }
+}
+
+#[inline]
+fn done_if_failed(polled: Result<Progress>, outcome: &mut Result<()>) -> Progress {
+    polled.unwrap_or_else(|error| {
+        *outcome = Err(error);
+        Progress::Done
+    })
+}

@@ -1,0 +1,116 @@
+//! Who is in a group, and the way to each of them.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use oarlock_link::{Channel, Stamp, Transfer};
+use oarlock_plan::Topology;
+use oarlock_sys::Span;
+
+use crate::job::Job;
+use crate::report;
+use crate::wait::Look;
+
+/// A group's ranks. A *member* is a rank's number in the job.
+pub(crate) struct Party {
+    pub(crate) job: Arc<Job>,
+    /// The same on all its ranks, even, and that of no other group.
+    pub(crate) id: u64,
+    pub(crate) rank: usize,
+    pub(crate) members: Arc<[usize]>,
+    pub(crate) topology: Arc<Topology>,
+    /// The ranks to which this one has sent a message of the user's.
+    addressed: Box<[AtomicBool]>,
+}
+
+impl Party {
+    pub(super) fn new(job: Arc<Job>, id: u64, rank: usize, members: Arc<[usize]>) -> Party {
+        let hosts: Vec<usize> = members.iter().map(|&member| job.members[member].host).collect();
+        let addressed = members.iter().map(|_| AtomicBool::new(false)).collect();
+        Party { job, id, rank, members, topology: Arc::new(Topology::new(&hosts)), addressed }
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    pub(crate) fn rank_of(&self, member: usize) -> usize {
+        self.members.iter().position(|&other| other == member).expect("it is a member")
+    }
+
+    /// "rank 2 (host node1, pid 4711)"
+    pub(crate) fn name(&self, rank: usize) -> String {
+        self.job.members[self.members[rank]].identity.name(rank)
+    }
+
+    pub(crate) fn name_all(&self, ranks: &[usize]) -> String {
+        report::name_all(ranks, |rank| self.name(rank))
+    }
+
+    pub(crate) fn collective_owner(&self) -> u64 {
+        self.id
+    }
+
+    pub(crate) fn message_owner(&self) -> u64 {
+        self.id + 1
+    }
+
+    pub(crate) fn send(&self, peer: usize, channel: Channel, stamp: Stamp, data: Span) -> Transfer {
+        if channel.owner == self.message_owner() {
+            self.addressed[peer].store(true, Relaxed);
+        }
+        self.job.post(self.members[peer], true, |link| link.send(channel, stamp, data))
+    }
+
+    pub(crate) fn receive(
+        &self,
+        peer: usize,
+        channel: Channel,
+        stamp: Stamp,
+        into: Span,
+    ) -> Transfer {
+        let transfer = Transfer::default();
+        self.job
+            .post(self.members[peer], true, |link| link.receive(channel, stamp, into, &transfer));
+        transfer
+    }
+
+    /// Dials no one: the sender will.
+    pub(crate) fn receive_from_any(&self, channel: Channel, stamp: Stamp, into: Span) -> Transfer {
+        let transfer = Transfer::default();
+        for member in self.others() {
+            self.job.post(member, false, |link| link.receive(channel, stamp, into, &transfer));
+        }
+        transfer
+    }
+
+    pub(crate) fn pump(&self, peer: usize, look: Look) -> bool {
+        self.job.links.pump(self.members[peer], look)
+    }
+
+    pub(crate) fn prune_links(&self) {
+        self.others()
+            .for_each(|member| _ = self.job.links.existing(member).map(|mut link| link.prune()));
+    }
+
+    /// Takes all of the group's transfers off the links, which then use none of its memory.
+    pub(super) fn withdraw(&self) {
+        for mut link in self.others().filter_map(|member| self.job.links.existing(member)) {
+            link.cancel(self.collective_owner());
+            link.cancel(self.message_owner());
+        }
+    }
+
+    /// For each rank that was sent a message, the frames that it must read to have them all.
+    pub(super) fn frames_sent(&self) -> Vec<(usize, u64)> {
+        let addressed = (0..self.size()).filter(|&rank| self.addressed[rank].load(Relaxed));
+        let sent = |rank: usize| Some((rank, self.job.links.existing(self.members[rank])?.sent()));
+        addressed.filter_map(sent).collect()
+    }
+
+    fn others(&self) -> impl Iterator<Item = usize> {
+        self.members.iter().copied().filter(|&member| member != self.job.rank)
+    }
+}

@@ -1,0 +1,220 @@
+//! Calls that run in the background: on the progress thread, or on a thread that waits for them.
+
+use std::any::Any;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use oarlock_link::Topics;
+use oarlock_reduce::DType;
+
+use super::Group;
+use super::task::{CollectiveTask, MessageTask, Turn};
+use crate::call::{Call, Checked};
+use crate::wait::{Look, Progress};
+use crate::{Error, Result, lock};
+
+/// A collective up to this size takes its first steps as it is started, which costs less than
+/// waking another thread.
+const PROMPT_BYTES_MAX: usize = 32 << 10;
+
+/// What owns a started call's memory. It is dropped with the [`Pending`] if the call has ended by
+/// then, and otherwise when the call ends, on any thread, which it must not block.
+pub type Keep = Box<dyn Any + Send>;
+
+/// A started call. Dropping it cancels nothing. Any number of threads may wait on it.
+pub struct Pending {
+    group: Arc<Group>,
+    ticket: Arc<Ticket>,
+    is_message: bool,
+}
+
+pub(super) struct Ticket {
+    result: OnceLock<Result<usize>>,
+    keep: Mutex<Option<Keep>>,
+}
+
+/// A group's started calls of one kind, and the callers that drive them. The progress thread
+/// leaves them to those callers.
+#[derive(Default)]
+pub(super) struct Attendance {
+    pub(super) unfinished: AtomicUsize,
+    callers: AtomicUsize,
+}
+
+impl Attendance {
+    fn is_neglected(&self) -> bool {
+        self.unfinished.load(SeqCst) > 0 && self.callers.load(SeqCst) == 0
+    }
+}
+
+impl Pending {
+    /// The call's result if it has ended: the sender of a `recv`, this rank for any other call.
+    pub fn result(&self) -> Option<Result<usize>> {
+        let is_inherited = self.group.party.job.generation.is_inherited();
+        self.ticket.result.get().cloned().or_else(|| is_inherited.then(|| Err(Error::forked())))
+    }
+
+    /// Drives the call until it ends. `None` if `limit` runs out first, which harms nothing.
+    pub fn wait(&self, limit: Option<Duration>) -> Option<Result<usize>> {
+        if self.result().is_none() {
+            self.group.attend(self.is_message, limit, || self.ticket.result.get().is_some());
+            self.group.close_if_released();
+        }
+        self.result()
+    }
+
+    pub(crate) fn take_keep(&self) -> Option<Keep> {
+        lock(&self.ticket.keep).take()
+    }
+}
+
+impl Group {
+    pub(crate) fn start(self: &Arc<Self>, dtype: DType, call: Call, keep: Keep) -> Result<Pending> {
+        let call = self.admit(dtype, call)?;
+        self.party.job.background.prepare(&self.party.job)?;
+        let ticket = Arc::new(Ticket { result: OnceLock::new(), keep: Mutex::new(Some(keep)) });
+        let is_message = matches!(call, Checked::Message(_));
+        let mut progress = Progress::Moved;
+        match call {
+            Checked::Collective(call) => {
+                let is_prompt = call.bytes() <= PROMPT_BYTES_MAX;
+                let is_first = self.started_collectives.unfinished.fetch_add(1, SeqCst) == 0;
+                lock(&self.queue).push_back((call, Arc::clone(&ticket)));
+                while is_prompt && is_first && progress == Progress::Moved {
+                    progress = self.advance_if_free(Look::Quick);
+                }
+            }
+            Checked::Message(message) => {
+                let mut task = MessageTask::begin(self, message);
+                match task.poll(self, Look::Quick) {
+                    Ok(Progress::Done) => _ = ticket.result.set(Ok(task.sender(self))),
+                    Err(error) => _ = ticket.result.set(Err(error)),
+                    Ok(_) => {
+                        self.started_messages.unfinished.fetch_add(1, SeqCst);
+                        lock(&self.messages).push((task, Arc::clone(&ticket)));
+                    }
+                }
+            }
+        }
+        self.hand_over();
+        Ok(Pending { group: Arc::clone(self), ticket, is_message })
+    }
+
+    pub(super) fn finish_started_collectives(&self) {
+        self.attend(false, None, || self.started_collectives.unfinished.load(Acquire) == 0);
+    }
+
+    /// Drives the started messages, or the started collectives, until `is_done`.
+    fn attend(&self, is_message: bool, limit: Option<Duration>, is_done: impl Fn() -> bool) {
+        let attendance =
+            if is_message { &self.started_messages } else { &self.started_collectives };
+        attendance.callers.fetch_add(1, SeqCst);
+        self.drive(limit, |look| {
+            let progress =
+                if is_message { self.advance_messages(look) } else { self.advance_if_free(look) };
+            if is_done() { Progress::Done } else { progress.min(Progress::Moved) }
+        });
+        attendance.callers.fetch_sub(1, SeqCst);
+        self.hand_over();
+    }
+
+    /// Gives the progress thread whatever no caller drives.
+    fn hand_over(&self) {
+        if self.is_neglected() {
+            let this = self.this.upgrade().expect("a caller holds the group");
+            self.party.job.background.adopt(this, &self.party.job);
+        }
+    }
+
+    pub(crate) fn is_neglected(&self) -> bool {
+        self.started_collectives.is_neglected() || self.started_messages.is_neglected()
+    }
+
+    pub(super) fn has_started_calls(&self) -> bool {
+        [&self.started_collectives, &self.started_messages]
+            .iter()
+            .any(|it| it.unfinished.load(SeqCst) > 0)
+    }
+
+    /// The progress thread's poll.
+    pub(crate) fn advance_neglected(&self, look: Look) -> Progress {
+        let mut progress = Progress::Blocked;
+        if self.started_collectives.is_neglected() {
+            progress = progress | self.advance_if_free(look);
+        }
+        if self.started_messages.is_neglected() {
+            progress = progress | self.advance_messages(look);
+        }
+        if progress == Progress::Done {
+            self.close_if_released();
+        }
+        progress.min(Progress::Moved)
+    }
+
+    fn advance_if_free(&self, look: Look) -> Progress {
+        match self.turn.try_lock() {
+            Ok(mut turn) => self.advance_collectives(&mut turn, look),
+            // Its holder may let go with no word, so this thread must not sleep on it for long.
+            Err(_) if look == Look::Thorough => {
+                std::thread::sleep(Duration::from_micros(200));
+                Progress::Moved
+            }
+            Err(_) => Progress::Blocked,
+        }
+    }
+
+    /// Polls the first started collective. `Done` means that one has ended.
+    pub(super) fn advance_collectives(&self, turn: &mut Turn, look: Look) -> Progress {
+        if turn.current.is_none() {
+            let Some((call, ticket)) = lock(&self.queue).pop_front() else {
+                return Progress::Blocked;
+            };
+            if let Err(error) = self.check_health() {
+                return self.end(&self.started_collectives, &ticket, Err(error));
+            }
+            let task = CollectiveTask::begin(self, turn, &call);
+            turn.current = Some(Box::new((call, task, ticket)));
+        }
+        self.advance_current(turn, look)
+    }
+
+    pub(super) fn advance_current(&self, turn: &mut Turn, look: Look) -> Progress {
+        let Some(mut current) = turn.current.take() else { return Progress::Done };
+        let (call, task, ticket) = &mut *current;
+        match task.poll(self, turn, call, look) {
+            Ok(Progress::Done) => self.end(&self.started_collectives, ticket, Ok(self.rank())),
+            Err(error) => self.end(&self.started_collectives, ticket, Err(error)),
+            Ok(progress) => {
+                turn.current = Some(current);
+                progress
+            }
+        }
+    }
+
+    /// Polls all started messages. `Done` means that one has ended.
+    pub(super) fn advance_messages(&self, look: Look) -> Progress {
+        let mut overall = Progress::Blocked;
+        lock(&self.messages).retain_mut(|(task, ticket)| {
+            let progress = match task.poll(self, look) {
+                Ok(Progress::Done) => {
+                    self.end(&self.started_messages, ticket, Ok(task.sender(self)))
+                }
+                Err(error) => self.end(&self.started_messages, ticket, Err(error)),
+                Ok(progress) => progress,
+            };
+            overall = overall | progress;
+            progress != Progress::Done
+        });
+        overall
+    }
+
+    fn end(&self, attendance: &Attendance, ticket: &Ticket, result: Result<usize>) -> Progress {
+        // In this order, so that whoever sees the last result can close the group at once.
+        attendance.unfinished.fetch_sub(1, SeqCst);
+        let _ = ticket.result.set(result);
+        self.party.job.host.doorbell().ring(Topics::LOCAL);
+        Progress::Done
+    }
+}

@@ -1,0 +1,103 @@
+//! Making groups.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use oarlock_reduce::{DType, Op};
+
+use super::Group;
+use crate::arena::Arena;
+use crate::buffer::sealed::Buffer as _;
+use crate::call::{Call, Parts};
+use crate::job::Job;
+use crate::{Error, Result, lock};
+
+pub(super) const WORLD_ID: u64 = 2;
+
+impl Group {
+    /// Opens this rank's part of a group, and waits until all its ranks have.
+    pub(super) fn form(
+        job: Arc<Job>,
+        id: u64,
+        rank: usize,
+        members: Arc<[usize]>,
+        timeout: Duration,
+    ) -> Result<Arc<Group>> {
+        let group = Group::new(job, id, rank, members)?;
+        group.set_timeout(timeout);
+        match group.assemble() {
+            Ok(()) => Ok(group),
+            Err(error) => {
+                let error = group.fail(error);
+                group.close();
+                Err(error)
+            }
+        }
+    }
+
+    fn assemble(&self) -> Result<()> {
+        let (job, size) = (&self.party.job, self.size());
+        let has_arena = size > 1 && self.party.topology.hosts() == 1;
+        let mut offset = [0];
+        if has_arena && self.rank() == 0 {
+            offset[0] = job.host.allocate(Arena::bytes(size));
+        }
+        let span = offset.writable();
+        self.run(DType::U64, Call::AllReduce { input: span, output: span, op: Op::Max })?;
+        if has_arena {
+            let seats = self.party.members.iter().map(|&member| job.members[member].seat).collect();
+            let arena = Arena::open(&job.host, &job.heap, offset[0], self.rank(), seats);
+            let arena = arena.map_err(|cause| Error::system("map shared memory", cause))?;
+            lock(&self.turn).arena = Some(arena);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn split(&self, color: Option<u64>, key: i64) -> Result<Option<Arc<Group>>> {
+        let own = [u64::from(color.is_some()), color.unwrap_or(0), key as u64];
+        let mut all = vec![0_u64; own.len() * self.size()];
+        let call = Call::AllGather { input: own.readable(), output: Parts::Even(all.writable()) };
+        self.run(DType::Opaque(size_of_val(&own) as u32), call)?;
+        if color.is_none() {
+            return Ok(None);
+        }
+        let (choices, _) = all.as_chunks::<3>();
+        let mut ranks: Vec<usize> =
+            (0..self.size()).filter(|&rank| choices[rank][..2] == own[..2]).collect();
+        ranks.sort_by_key(|&rank| choices[rank][2] as i64);
+        self.subgroup(&ranks, "split").map(Some)
+    }
+
+    pub(crate) fn subgroup(&self, ranks: &[usize], name: &str) -> Result<Arc<Group>> {
+        if self.party.job.generation.is_inherited() {
+            return Err(Error::forked());
+        }
+        self.check_health()?;
+        let mut is_listed = vec![false; self.size()];
+        let mut list =
+            |rank: usize| is_listed.get_mut(rank).is_some_and(|it| !std::mem::replace(it, true));
+        let rank = ranks.iter().position(|&rank| rank == self.rank());
+        let Some(rank) = rank.filter(|_| ranks.iter().all(|&rank| list(rank))) else {
+            return Err(Error::argument(format!(
+                "a subgroup needs distinct ranks below {}, with this one, {}, among them: got {ranks:?}",
+                self.size(),
+                self.rank()
+            )));
+        };
+        let members = ranks.iter().map(|&rank| self.party.members[rank]).collect();
+        let family = digest(self.party.id, &[name.as_bytes(), bytemuck::cast_slice(ranks)]);
+        let ordinal =
+            *lock(&self.subgroups).entry(family).and_modify(|count| *count += 1).or_default();
+        let id = digest(family, &[&ordinal.to_le_bytes()]) & !1;
+        Group::form(Arc::clone(&self.party.job), id, rank, members, self.timeout())
+    }
+}
+
+fn digest(seed: u64, parts: &[&[u8]]) -> u64 {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(&seed.to_le_bytes());
+    for part in parts {
+        hasher.update(&part.len().to_le_bytes()).update(part);
+    }
+    bytemuck::pod_read_unaligned(&hasher.finalize().as_bytes()[..8])
+}

@@ -1,0 +1,176 @@
+//! An operation together with the watch that is kept on it.
+
+use std::sync::Arc;
+
+use oarlock_link::Topics;
+
+use super::Group;
+use super::pending::Ticket;
+use super::vigil::{Stall, Subject, Vigil};
+use crate::Result;
+use crate::arena::{Arena, ArenaRun};
+use crate::call::{Collective, Message};
+use crate::operation::{Fault, MessageRun, PlanRun, Scratch};
+use crate::wait::{Look, Progress};
+
+/// What a group's collectives use, one at a time.
+#[derive(Default)]
+pub(super) struct Turn {
+    /// How many have succeeded, which is the number of the next. Number 0 forms the group.
+    pub(super) calls: u64,
+    pub(super) arena: Option<Arena>,
+    scratch: Scratch,
+    /// The started collective that is under way.
+    pub(super) current: Option<Box<(Collective, CollectiveTask, Arc<Ticket>)>>,
+}
+
+impl Turn {
+    /// Frees the memory, and returns how many collectives succeeded.
+    pub(super) fn close(&mut self) -> u64 {
+        let Turn { calls, arena, .. } = std::mem::take(self);
+        arena.map(Arena::leave);
+        calls
+    }
+}
+
+pub(super) struct CollectiveTask {
+    path: Path,
+    vigil: Vigil,
+}
+
+enum Path {
+    Arena(ArenaRun),
+    Plan(Box<PlanRun>),
+}
+
+impl CollectiveTask {
+    #[inline]
+    pub(super) fn begin(group: &Group, turn: &mut Turn, call: &Collective) -> CollectiveTask {
+        let path = match turn.arena {
+            Some(_) => Path::Arena(ArenaRun::default()),
+            None => Path::Plan(Box::new(PlanRun::new(
+                &group.party,
+                call,
+                turn.calls,
+                &mut turn.scratch,
+            ))),
+        };
+        CollectiveTask { path, vigil: Vigil::default() }
+    }
+
+    /// After an error, nothing uses the call's memory any more.
+    #[inline]
+    pub(super) fn poll(
+        &mut self,
+        group: &Group,
+        turn: &mut Turn,
+        call: &Collective,
+        look: Look,
+    ) -> Result<Progress> {
+        match self.step(group, turn, call, look) {
+            Ok(Progress::Blocked)
+                if look == Look::Thorough || group.board.failure.get().is_some() =>
+            {
+                self.attend(group, turn, call)
+            }
+            Ok(progress) => Ok(progress),
+            Err(fault) => {
+                Err(self.give_up(group, turn, group.blame(self.subject(turn, call), fault)))
+            }
+        }
+    }
+
+    #[inline]
+    fn step(
+        &mut self,
+        group: &Group,
+        turn: &mut Turn,
+        call: &Collective,
+        look: Look,
+    ) -> std::result::Result<Progress, Fault> {
+        let progress = match (&mut self.path, &mut turn.arena) {
+            (Path::Plan(run), _) => run.poll(&group.party, call, &mut turn.scratch, look)?,
+            (Path::Arena(run), arena) => {
+                if look == Look::Thorough {
+                    group.party.job.host.doorbell().arm(Topics::ARENA);
+                }
+                arena.as_mut().expect("an arena outlasts its calls").poll(call, run)?
+            }
+        };
+        turn.calls += u64::from(progress == Progress::Done);
+        Ok(progress)
+    }
+
+    #[cold]
+    fn attend(&mut self, group: &Group, turn: &mut Turn, call: &Collective) -> Result<Progress> {
+        let (milestone, awaited) = match (&self.path, &turn.arena) {
+            (Path::Plan(run), _) => (run.steps_taken(), run.awaited()),
+            (Path::Arena(run), arena) => {
+                (run.steps_taken(), arena.iter().flat_map(Arena::absent).collect())
+            }
+        };
+        let is_in_arena = matches!(self.path, Path::Arena(_));
+        let stall = Stall { subject: self.subject(turn, call), milestone, awaited, is_in_arena };
+        let Err(verdict) = self.vigil.inspect(group, &stall) else { return Ok(Progress::Blocked) };
+        // What the call waits for may have come just before the bad news.
+        match self.step(group, turn, call, Look::Quick) {
+            Ok(Progress::Blocked) => Err(self.give_up(group, turn, verdict)),
+            Ok(progress) => Ok(progress),
+            Err(fault) => Err(self.give_up(group, turn, group.blame(stall.subject, fault))),
+        }
+    }
+
+    fn subject(&self, turn: &Turn, call: &Collective) -> Subject {
+        let fingerprint = match &self.path {
+            Path::Plan(run) => run.fingerprint,
+            Path::Arena(_) => call.fingerprint,
+        };
+        Subject::Collective { number: turn.calls, fingerprint }
+    }
+
+    #[cold]
+    fn give_up(&self, group: &Group, turn: &Turn, error: crate::Error) -> crate::Error {
+        let error = group.fail(error);
+        turn.arena.as_ref().inspect(|arena| arena.abandon());
+        group.party.withdraw();
+        error
+    }
+}
+
+pub(super) struct MessageTask {
+    run: MessageRun,
+    vigil: Vigil,
+}
+
+impl MessageTask {
+    pub(super) fn begin(group: &Group, message: Message) -> MessageTask {
+        MessageTask { run: MessageRun::post(&group.party, message), vigil: Vigil::default() }
+    }
+
+    /// After an error, nothing uses the call's memory any more.
+    pub(super) fn poll(&mut self, group: &Group, look: Look) -> Result<Progress> {
+        let (party, subject) = (&group.party, Subject::Message(self.run.message));
+        let step = |look| self.run.poll(party, look).map_err(|fault| group.blame(subject, fault));
+        let mut polled = step(look);
+        if polled == Ok(Progress::Blocked)
+            && (look == Look::Thorough || group.board.failure.get().is_some())
+        {
+            let (milestone, awaited) = (self.run.pieces_moved(), self.run.peers(party).collect());
+            let stall = Stall { subject, milestone, awaited, is_in_arena: false };
+            if let Err(verdict) = self.vigil.inspect(group, &stall) {
+                // What the call waits for may have come just before the bad news.
+                polled = step(Look::Quick)
+                    .and_then(|it| if it == Progress::Blocked { Err(verdict) } else { Ok(it) });
+            }
+        }
+        polled.map_err(|error| {
+            let error = group.fail(error);
+            party.withdraw();
+            error
+        })
+    }
+
+    pub(super) fn sender(&self, group: &Group) -> usize {
+        self.run.sender(&group.party)
+    }
+}

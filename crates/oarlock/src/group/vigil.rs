@@ -1,0 +1,237 @@
+//! Deciding whether a stalled call can still succeed.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use super::Group;
+use crate::call::{Fingerprint, Kind, Message};
+use crate::control::{Bulletin, GroupNews};
+use crate::operation::Fault;
+use crate::{Error, ErrorKind, Result, lock, report};
+
+/// How long a call goes on after a death, since the rank may have ended with its work done.
+const DEATH_GRACE: Duration = Duration::from_millis(250);
+
+/// How long a broken link waits for news of its peer, which would be the better explanation.
+const LINK_GRACE: Duration = Duration::from_secs(1);
+
+/// When a stalled call tells the other ranks which call it is. Each tells all, so a large group
+/// waits longer: this long for each [`RANKS_PER_DELAY`] ranks.
+const ANNOUNCE_DELAY: Duration = Duration::from_millis(100);
+const RANKS_PER_DELAY: usize = 64;
+
+const WARNING_DELAY: Duration = Duration::from_secs(30);
+
+/// A call, as messages name it.
+#[derive(Clone, Copy)]
+pub(super) enum Subject {
+    Collective { number: u64, fingerprint: Fingerprint },
+    Message(Message),
+}
+
+/// A call that can't move.
+pub(super) struct Stall {
+    pub(super) subject: Subject,
+    /// A count that rises whenever the call moves.
+    pub(super) milestone: usize,
+    pub(super) awaited: Vec<usize>,
+    /// In an arena, each rank sees for itself who is absent and what the others are doing.
+    pub(super) is_in_arena: bool,
+}
+
+/// What is remembered of a call between inspections.
+#[derive(Default)]
+pub(super) struct Vigil(Option<Box<Memory>>);
+
+struct Memory {
+    milestone: usize,
+    stalled_at: Instant,
+    link_broke_at: Option<Instant>,
+    has_announced: bool,
+    has_warned: bool,
+}
+
+impl Vigil {
+    /// An error if the call should wait no longer.
+    pub(super) fn inspect(&mut self, group: &Group, stall: &Stall) -> Result<()> {
+        group.check_health()?;
+        let (now, milestone) = (Instant::now(), stall.milestone);
+        let memory = self.0.get_or_insert_with(|| {
+            Box::new(Memory {
+                milestone,
+                stalled_at: now,
+                link_broke_at: None,
+                has_announced: false,
+                has_warned: false,
+            })
+        });
+        if memory.milestone != milestone {
+            (memory.milestone, memory.stalled_at) = (milestone, now);
+        }
+        let (waited, timeout) = (now - memory.stalled_at, group.timeout());
+        let inquiry = Inquiry { group, stall, bulletin: &lock(&group.board.bulletin) };
+        inquiry.check_death(memory.stalled_at, now)?;
+        inquiry.check_leavers()?;
+        inquiry.check_other_stalls()?;
+        if let Err(error) = inquiry.check_links()
+            && now - *memory.link_broke_at.get_or_insert(now) >= LINK_GRACE
+        {
+            return Err(error);
+        }
+        if waited >= timeout {
+            let (absent, awaited) = inquiry.describe_wait();
+            let cure = "If that is not a fault, raise the timeout (OARLOCK_TIMEOUT)";
+            let why = format!("waited {} for {awaited}. {cure}", report::seconds(timeout));
+            return Err(inquiry.error(ErrorKind::Timeout, absent, why));
+        }
+        let delay = ANNOUNCE_DELAY * group.size().div_ceil(RANKS_PER_DELAY) as u32;
+        if let Subject::Collective { number, fingerprint } = stall.subject
+            && !stall.is_in_arena
+            && waited >= delay.min(timeout / 2)
+            && !std::mem::replace(&mut memory.has_announced, true)
+        {
+            group.announce(GroupNews::Stalled { number, fingerprint });
+        }
+        if waited >= WARNING_DELAY
+            && timeout != Duration::MAX
+            && !std::mem::replace(&mut memory.has_warned, true)
+        {
+            let (rank, subject, (_, awaited)) =
+                (group.rank(), stall.subject, inquiry.describe_wait());
+            report::warn(&format!(
+                "rank {rank} has waited {} in {subject} for {awaited}",
+                report::seconds(WARNING_DELAY)
+            ));
+        }
+        Ok(())
+    }
+}
+
+struct Inquiry<'a> {
+    group: &'a Group,
+    stall: &'a Stall,
+    bulletin: &'a Bulletin,
+}
+
+impl Inquiry<'_> {
+    fn check_death(&self, stalled_at: Instant, now: Instant) -> Result<()> {
+        let has_left = |rank| self.bulletin.farewells.contains_key(&rank);
+        match self.bulletin.losses.iter().find(|loss| !has_left(loss.rank)) {
+            Some(loss)
+                if now.saturating_duration_since(stalled_at.max(loss.heard_at)) >= DEATH_GRACE =>
+            {
+                let why = format!("{} {}", self.group.party.name(loss.rank), loss.cause);
+                Err(self.error(ErrorKind::PeerLost, vec![loss.rank], why))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A rank that has left fails only the calls that need more of it.
+    fn check_leavers(&self) -> Result<()> {
+        let (party, farewells) = (&self.group.party, &self.bulletin.farewells);
+        let mut leavers: Vec<usize> = match self.stall.subject {
+            Subject::Collective { number, .. } => farewells
+                .iter()
+                .filter(|(_, it)| it.calls <= number)
+                .map(|(rank, _)| *rank)
+                .collect(),
+            Subject::Message(message) => {
+                let is_spent = |rank: &usize| {
+                    let Some(farewell) = farewells.get(rank) else { return false };
+                    let sent = farewell.frames_sent.iter().find(|(to, _)| *to == party.rank);
+                    let link = party.job.links.existing(party.members[*rank]);
+                    message.kind == Kind::Send
+                        || sent.is_none_or(|(_, sent)| link.is_some_and(|it| it.arrived() >= *sent))
+                };
+                let awaited = &self.stall.awaited;
+                if awaited.iter().all(is_spent) { awaited.clone() } else { Vec::new() }
+            }
+        };
+        if leavers.is_empty() {
+            return Ok(());
+        }
+        leavers.sort_unstable();
+        let why = format!(
+            "{} exited or closed the communicator without making this call",
+            party.name_all(&leavers)
+        );
+        Err(self.error(ErrorKind::PeerLost, leavers, why))
+    }
+
+    fn check_other_stalls(&self) -> Result<()> {
+        let Subject::Collective { number, fingerprint } = self.stall.subject else { return Ok(()) };
+        let stalls = self.bulletin.stalls.iter().filter(|(_, stall)| stall.0 == number);
+        let mut calls: Vec<_> = stalls.map(|(rank, stall)| (*rank, stall.1)).collect();
+        if calls.iter().all(|(_, other)| *other == fingerprint) {
+            return Ok(());
+        }
+        calls.push((self.group.rank(), fingerprint));
+        Err(self.group.blame(self.stall.subject, Fault::Calls(calls)))
+    }
+
+    fn check_links(&self) -> Result<()> {
+        let party = &self.group.party;
+        let is_from_any =
+            matches!(self.stall.subject, Subject::Message(Message { peer: None, .. }));
+        for &peer in self.stall.awaited.iter().filter(|_| !self.stall.is_in_arena) {
+            if is_from_any && self.bulletin.farewells.contains_key(&peer) {
+                continue;
+            }
+            let link = party.job.links.existing(party.members[peer]);
+            if let Some(fault) = link.as_ref().and_then(|link| link.fault()) {
+                let ends = vec![peer.min(party.rank), peer.max(party.rank)];
+                let why = format!("the link between {} failed: {fault}", party.name_all(&ends));
+                return Err(self.error(ErrorKind::LinkFailed, ends, why));
+            }
+        }
+        Ok(())
+    }
+
+    /// The ranks that keep the call waiting, and words for them.
+    fn describe_wait(&self) -> (Vec<usize>, String) {
+        let (party, awaited) = (&self.group.party, &self.stall.awaited);
+        let absent: Vec<usize> = match self.stall.subject {
+            Subject::Message(Message { peer: None, .. }) => {
+                return (Vec::new(), "any rank to send".into());
+            }
+            Subject::Collective { number, fingerprint } if !self.stall.is_in_arena => {
+                let has_arrived = |rank: &usize| {
+                    self.bulletin.stalls.get(rank).is_some_and(|stall| stall.0 >= number)
+                        || self.bulletin.farewells.contains_key(rank)
+                };
+                let silent =
+                    (0..party.size()).filter(|rank| *rank != party.rank && !has_arrived(rank));
+                let silent: Vec<usize> = silent.collect();
+                let near = silent.iter().copied().filter(|rank| awaited.contains(rank));
+                // A silent rank may have finished a call with a root, which not all ranks wait in.
+                let is_rooted = fingerprint.kind().is_some_and(Kind::is_rooted);
+                let choices = [near.filter(|_| is_rooted).collect(), silent, awaited.clone()];
+                choices.into_iter().find(|it| !it.is_empty()).unwrap_or_default()
+            }
+            _ => awaited.clone(),
+        };
+        let verb = if absent.len() == 1 { "has" } else { "have" };
+        let words =
+            format!("{}, which {verb} stopped or not made the call", party.name_all(&absent));
+        (absent, words)
+    }
+
+    fn error(&self, kind: ErrorKind, ranks: Vec<usize>, why: String) -> Error {
+        Error::new(kind, ranks, format!("{} failed: {why}", self.stall.subject))
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Subject::Collective { number: 0, .. } => f.write_str("making the communicator"),
+            Subject::Collective { number, fingerprint } => {
+                write!(f, "{} #{number}", fingerprint.kind().map_or("call", Kind::name))
+            }
+            Subject::Message(Message { kind, tag, .. }) => {
+                write!(f, "{} with tag {tag}", kind.name())
+            }
+        }
+    }
+}

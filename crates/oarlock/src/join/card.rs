@@ -1,0 +1,84 @@
+//! What a rank tells the others about itself.
+
+use std::collections::BTreeSet;
+use std::io;
+
+use oarlock_sys::machine;
+use serde::{Deserialize, Serialize};
+
+use crate::report::Identity;
+use crate::settings::Settings;
+use crate::{Error, ErrorKind, Result, Transport};
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Card {
+    pub(super) identity: Identity,
+    pub(super) place: Place,
+    /// Names the rank's mailbox. Rank 0's also tells this job from all others.
+    pub(super) nonce: [u8; 16],
+    cores: Vec<usize>,
+    transport: Transport,
+    reproducible: bool,
+}
+
+/// A hint at which ranks have one loopback interface, and may be able to share memory.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Place {
+    kernel: String,
+    network: u64,
+}
+
+impl Card {
+    pub(super) fn new(settings: &Settings) -> io::Result<Card> {
+        Ok(Card {
+            identity: Identity { hostname: machine::hostname(), pid: std::process::id() },
+            place: Place { kernel: machine::kernel_id(), network: machine::network_id() },
+            nonce: oarlock_link::random()?,
+            cores: machine::allowed_cores(),
+            transport: settings.transport,
+            reproducible: settings.reproducible,
+        })
+    }
+
+    pub(super) fn mailbox(&self) -> String {
+        format!("oarlock-{}", &blake3::hash(&self.nonce).to_hex()[..20])
+    }
+
+    pub(super) fn is_beside(&self, other: &Card) -> bool {
+        self.place == other.place
+    }
+}
+
+/// Checks the settings that must be the same on all ranks.
+pub(super) fn check_agreement(cards: &[Card]) -> Result<()> {
+    let settings: [(&str, fn(&Card) -> String); 2] = [
+        ("OARLOCK_TRANSPORT", |card| card.transport.to_string()),
+        ("OARLOCK_REPRODUCIBLE", |card| u8::from(card.reproducible).to_string()),
+    ];
+    for (name, value) in settings {
+        let first = value(&cards[0]);
+        if let Some(rank) = cards.iter().position(|card| value(card) != first) {
+            let why = format!(
+                "joining failed: {name}, or its option, is {} on {} but {first} on {}. Give all ranks the same",
+                value(&cards[rank]),
+                cards[rank].identity.name(rank),
+                cards[0].identity.name(0),
+            );
+            return Err(Error::new(ErrorKind::Mismatch, vec![0, rank], why));
+        }
+    }
+    Ok(())
+}
+
+/// Whether a spinning rank would keep another from running.
+pub(super) fn is_crowded(own: &Card, cards: &[Card]) -> bool {
+    let own_cores: BTreeSet<usize> = own.cores.iter().copied().collect();
+    let is_rival = |card: &&Card| {
+        card.place.kernel == own.place.kernel
+            && card.cores.iter().any(|core| own_cores.contains(core))
+    };
+    let rivals: Vec<&Card> = cards.iter().filter(is_rival).collect();
+    let cores: BTreeSet<usize> = rivals.iter().flat_map(|card| &card.cores).copied().collect();
+    let beside = cards.iter().filter(|card| card.is_beside(own)).count();
+    rivals.len() > cores.len() || machine::core_quota().is_some_and(|quota| beside as f64 > quota)
+}

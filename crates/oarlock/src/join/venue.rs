@@ -1,0 +1,165 @@
+//! Where the meeting is: at an address that all ranks were given, or on a *ticket* in a store.
+//!
+//! With a store, rank 0 first listens on loopback only. A rank that finds itself elsewhere says so
+//! in the store, and rank 0 then opens to the network and writes a new ticket.
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+
+use oarlock_link::{Credentials, Listener};
+use serde::{Deserialize, Serialize};
+
+use super::card::{Card, Place};
+use super::network::{self, EVERYWHERE, LOOPBACK};
+use crate::settings::{Address, Settings};
+use crate::{Error, Result, Store};
+
+pub(super) struct Venue<'a> {
+    settings: &'a Settings,
+    store: Option<&'a dyn Store>,
+    card: &'a Card,
+    /// The last one written or read.
+    ticket: Option<Ticket>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Ticket {
+    /// Tells this meeting from an earlier one, whose ticket may still be in the store.
+    nonce: [u8; 16],
+    /// For ranks that were given none.
+    secret: String,
+    place: Place,
+    addresses: Vec<SocketAddr>,
+    is_open_to_all: bool,
+}
+
+impl<'a> Venue<'a> {
+    pub(super) fn new(
+        settings: &'a Settings,
+        store: Option<&'a dyn Store>,
+        card: &'a Card,
+    ) -> Venue<'a> {
+        Venue { settings, store, card, ticket: None }
+    }
+
+    pub(super) fn secret(&self) -> &str {
+        let issued = self.ticket.as_ref().map(|ticket| ticket.secret.as_str());
+        self.settings.secret.as_deref().or(issued).unwrap_or("")
+    }
+
+    pub(super) fn credentials(&self) -> Credentials {
+        let nonce = self.ticket.as_ref().map_or([0; 16], |ticket| ticket.nonce);
+        Credentials::new(
+            &[self.settings.job_id.as_bytes(), &nonce].concat(),
+            self.secret().as_bytes(),
+        )
+    }
+
+    /// "at node0:29400"
+    pub(super) fn describe(&self) -> String {
+        self.settings
+            .address
+            .as_ref()
+            .map_or("through the store".into(), |address| format!("at {address}"))
+    }
+
+    /// Rank 0's first listeners.
+    pub(super) fn open(&mut self) -> Result<Vec<Listener>> {
+        let Some(address) = &self.settings.address else { return self.issue_ticket(false) };
+        let ips: Vec<IpAddr> = match address.host.parse::<IpAddr>() {
+            // Behind a NAT, the address that others dial is not this host's own.
+            Ok(ip) if !ip.is_loopback() => [ip].into_iter().chain(EVERYWHERE).collect(),
+            Ok(ip) => vec![ip],
+            Err(_) if self.is_local(address) => LOOPBACK.into(),
+            // The host's own idea of its name is often a loopback address.
+            Err(_) => EVERYWHERE.into(),
+        };
+        let listening = network::listen(&ips, &(address.port..=address.port));
+        listening.map(|(listener, _)| vec![listener]).map_err(|cause| {
+            let cure = match cause.kind() {
+                ErrorKind::AddrInUse => format!(
+                    "Another job, or another rank 0, has port {}: choose another in OARLOCK_ADDRESS or MASTER_PORT",
+                    address.port
+                ),
+                _ => "Rank 0 must run on the host that the address names".into(),
+            };
+            Error::system(format_args!("listen at {address}"), format_args!("{cause}. {cure}"))
+        })
+    }
+
+    /// More listeners for rank 0, if a rank has asked for them.
+    pub(super) fn widen(&mut self) -> Result<Vec<Listener>> {
+        match &self.ticket {
+            Some(ticket)
+                if !ticket.is_open_to_all
+                    && self.get("knock")?.is_some_and(|it| it == ticket.nonce) =>
+            {
+                self.issue_ticket(true)
+            }
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    fn issue_ticket(&mut self, is_open_to_all: bool) -> Result<Vec<Listener>> {
+        let (listeners, addresses) =
+            network::listen_for_peers(self.settings, !is_open_to_all, &[])?;
+        let ticket = match self.ticket.take() {
+            Some(earlier) => Ticket { addresses, is_open_to_all, ..earlier },
+            None => {
+                let seed = oarlock_link::random::<32>()
+                    .map_err(|cause| Error::system("make a secret", cause))?;
+                let (nonce, place) = (self.card.nonce, self.card.place.clone());
+                Ticket {
+                    nonce,
+                    secret: blake3::Hash::from(seed).to_string(),
+                    place,
+                    addresses,
+                    is_open_to_all,
+                }
+            }
+        };
+        self.set("ticket", &postcard::to_stdvec(&ticket).expect("a ticket is plain data"))?;
+        self.ticket = Some(ticket);
+        Ok(listeners)
+    }
+
+    /// The addresses at which another rank should try rank 0 now, or why there are none yet.
+    pub(super) fn locate(&mut self) -> Result<std::result::Result<Vec<SocketAddr>, String>> {
+        if let Some(address) = &self.settings.address {
+            let local = LOOPBACK.map(|ip| SocketAddr::new(ip, address.port));
+            if address.host.parse::<IpAddr>().is_err() && self.is_local(address) {
+                return Ok(Ok(local.into()));
+            }
+            let resolved = (address.host.as_str(), address.port).to_socket_addrs();
+            return Ok(resolved.map(Vec::from_iter).map_err(|cause| cause.to_string()));
+        }
+        self.ticket = self.get("ticket")?.and_then(|bytes| postcard::from_bytes(&bytes).ok());
+        let Some(ticket) = &self.ticket else {
+            return Ok(Err("it has not written to the store".into()));
+        };
+        let is_beside = ticket.place == self.card.place;
+        if is_beside || ticket.is_open_to_all {
+            return Ok(Ok(network::usable(&ticket.addresses, is_beside, &[])));
+        }
+        self.set("knock", &ticket.nonce)?;
+        Ok(Err("it has not offered an address beyond its own host".into()))
+    }
+
+    fn is_local(&self, address: &Address) -> bool {
+        self.settings.is_local || address.host.eq_ignore_ascii_case("localhost")
+    }
+
+    fn get(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let value = self.store.map_or(Ok(None), |store| store.get(&self.key(name)));
+        value.map_err(|cause| Error::system("read the store", cause))
+    }
+
+    fn set(&self, name: &str, value: &[u8]) -> Result<()> {
+        let stored = self.store.map_or(Ok(()), |store| store.set(&self.key(name), value));
+        stored.map_err(|cause| Error::system("write to the store", cause))
+    }
+
+    fn key(&self, name: &str) -> String {
+        format!("oarlock/{name}")
+    }
+}

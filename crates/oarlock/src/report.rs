@@ -1,0 +1,76 @@
+//! Words for people.
+
+use std::fmt::Write as _;
+use std::io::Write as _;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// The most ranks that a message describes one by one.
+const NAMED_MAX: usize = 4;
+
+/// Where a rank's process is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub(crate) hostname: String,
+    pub(crate) pid: u32,
+}
+
+impl Identity {
+    /// "rank 2 (host node1, pid 4711)"
+    pub(crate) fn name(&self, rank: usize) -> String {
+        format!("rank {rank} (host {}, pid {})", self.hostname, self.pid)
+    }
+}
+
+/// Names the first few ranks in full, and the others by number.
+pub(crate) fn name_all(ranks: &[usize], name: impl Fn(usize) -> String) -> String {
+    let (first, rest) = ranks.split_at(ranks.len().min(NAMED_MAX));
+    let mut names: Vec<String> = first.iter().map(|&rank| name(rank)).collect();
+    names.extend((!rest.is_empty()).then(|| numbers(rest)));
+    match names.split_last() {
+        Some((last, others @ [_, ..])) => format!("{} and {last}", others.join(", ")),
+        _ => names.concat(),
+    }
+}
+
+/// "rank 2", or "ranks 0, 1, 3-9" for ranks in rising order.
+pub(crate) fn numbers(ranks: &[usize]) -> String {
+    let mut text = String::from(if ranks.len() == 1 { "rank " } else { "ranks " });
+    for run in ranks.chunk_by(|a, b| a + 1 == *b) {
+        let _ = match run {
+            [first, _, .., last] => write!(text, "{first}-{last}, "),
+            _ => run.iter().try_for_each(|rank| write!(text, "{rank}, ")),
+        };
+    }
+    text.trim_end_matches([',', ' ']).into()
+}
+
+/// "0.5 s", "30 s"
+pub(crate) fn seconds(duration: Duration) -> String {
+    format!("{} s", duration.as_millis() as f64 / 1000.0)
+}
+
+/// Tells the user, through their `tracing` subscriber if they have one.
+pub(crate) fn warn(message: &str) {
+    if tracing::dispatcher::has_been_set() {
+        tracing::warn!("{message}");
+    } else {
+        // One write, so that the lines of several ranks don't mix. A closed stream is no fault.
+        let _ = std::io::stderr().write_all(format!("oarlock: {message}\n").as_bytes());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_lists_of_ranks_stay_short() {
+        assert_eq!(numbers(&[2]), "rank 2");
+        assert_eq!(numbers(&[0, 1, 3, 4, 5, 9]), "ranks 0, 1, 3-5, 9");
+        let name = |rank| format!("r{rank}");
+        assert_eq!(name_all(&[7], name), "r7");
+        assert_eq!(name_all(&Vec::from_iter(0..100), name), "r0, r1, r2, r3 and ranks 4-99");
+    }
+}

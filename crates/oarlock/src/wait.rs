@@ -1,0 +1,155 @@
+//! Waiting that adapts: spin briefly, then yield, then sleep in the kernel.
+
+use std::ops::BitOr;
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+use oarlock_link::{Doorbell, Topics};
+
+/// The longest sleep, and so how often deadlines and Ctrl-C are looked at.
+const TICK: Duration = Duration::from_millis(50);
+
+/// The polls between two readings of the clock.
+const POLLS_PER_READING: u32 = 16;
+
+/// What came of polling.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Progress {
+    Blocked,
+    Moved,
+    Done,
+}
+
+impl Progress {
+    pub(crate) fn moved_if(has_moved: bool) -> Progress {
+        if has_moved { Progress::Moved } else { Progress::Blocked }
+    }
+}
+
+impl BitOr for Progress {
+    type Output = Progress;
+
+    fn bitor(self, other: Progress) -> Progress {
+        self.max(other)
+    }
+}
+
+/// How to poll.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Look {
+    Quick,
+    /// The thread may sleep next. Ask to be woken, and find out whether waiting is still of use.
+    Thorough,
+}
+
+/// How long a thread stays awake without progress.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Patience {
+    spin: Duration,
+    awake: Duration,
+}
+
+impl Patience {
+    /// For a caller, whose thread has nothing else to do.
+    pub(crate) fn of_caller(is_crowded: bool) -> Patience {
+        let spin = Duration::from_micros(if is_crowded { 0 } else { 20 });
+        Patience { spin, awake: Duration::from_millis(2) }
+    }
+
+    /// For the progress thread, which takes its core from the user's work. It never yields: that
+    /// would cost it a whole time slice, where a sleeper runs as soon as it is woken.
+    pub(crate) fn of_background(is_crowded: bool) -> Patience {
+        let spin = Duration::from_micros(if is_crowded { 0 } else { 20 });
+        Patience { spin, awake: spin }
+    }
+}
+
+/// The state of one thread's wait. It polls with [`look`](Self::look), and then calls `rest`.
+pub(crate) struct Waiter<'a> {
+    doorbell: Doorbell<'a>,
+    patience: Patience,
+    deadline: Option<Instant>,
+    polls: u32,
+    is_spinning: bool,
+    blocked_since: Option<Instant>,
+    last_tick: Option<Instant>,
+    /// What the doorbell said when it was armed for a thorough look.
+    rings: Option<u32>,
+    may_sleep: bool,
+}
+
+/// Why [`Waiter::rest`] returned.
+#[derive(PartialEq, Eq)]
+pub(crate) enum Rested {
+    Briefly,
+    /// It is time to look for Ctrl-C.
+    Tick,
+    PastDeadline,
+}
+
+impl<'a> Waiter<'a> {
+    #[inline]
+    pub(crate) fn new(doorbell: Doorbell<'a>, patience: Patience, limit: Option<Duration>) -> Self {
+        Waiter {
+            doorbell,
+            patience,
+            deadline: limit.and_then(|limit| Instant::now().checked_add(limit)),
+            polls: 0,
+            is_spinning: !patience.spin.is_zero(),
+            blocked_since: None,
+            last_tick: None,
+            rings: None,
+            may_sleep: false,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn look(&self) -> Look {
+        if self.rings.is_some() { Look::Thorough } else { Look::Quick }
+    }
+
+    /// Passes the time until the next poll.
+    #[inline]
+    pub(crate) fn rest(&mut self, progress: Progress) -> Rested {
+        self.polls = self.polls.wrapping_add(1);
+        if progress != Progress::Blocked {
+            self.is_spinning = !self.patience.spin.is_zero();
+            (self.blocked_since, self.rings, self.may_sleep) = (None, None, false);
+        } else if self.is_spinning {
+            hint::spin_loop();
+        }
+        let is_in_haste = self.is_spinning || progress != Progress::Blocked;
+        if is_in_haste && !self.polls.is_multiple_of(POLLS_PER_READING) {
+            self.rings = None;
+            return Rested::Briefly;
+        }
+        self.rest_by_the_clock(progress)
+    }
+
+    fn rest_by_the_clock(&mut self, progress: Progress) -> Rested {
+        let now = Instant::now();
+        let left = self.deadline.map_or(TICK, |deadline| deadline.saturating_duration_since(now));
+        if left.is_zero() {
+            return Rested::PastDeadline;
+        }
+        if let Some(rings) = self.rings.take().filter(|_| self.may_sleep) {
+            self.doorbell.sleep(rings, left.min(TICK));
+        } else if progress == Progress::Blocked {
+            let waited = now - *self.blocked_since.get_or_insert(now);
+            self.is_spinning = waited < self.patience.spin;
+            self.may_sleep = waited >= self.patience.awake;
+            if !self.is_spinning && !self.may_sleep {
+                thread::yield_now();
+            }
+        }
+        let is_tick = now - *self.last_tick.get_or_insert(now) >= TICK;
+        if is_tick || self.may_sleep {
+            self.rings = Some(self.doorbell.arm(Topics::LOCAL));
+        }
+        if !is_tick {
+            return Rested::Briefly;
+        }
+        self.last_tick = Some(now);
+        Rested::Tick
+    }
+}
