@@ -28,8 +28,7 @@ test: lint install
 # Needs root: these tests make hosts out of network namespaces.
 test-system: install
 	@test "$$(id -u)" = 0 || { echo "make test-system needs root" >&2; exit 1; }
-	@for tool in ip tc nft; do command -v $$tool >/dev/null && continue; \
-		apt-get update && apt-get install -y iproute2 nftables || exit; done
+	command -v ip || { apt-get update && apt-get install -y iproute2; }
 	"$(BIN)/pytest" tests/system
 
 lint: .venv/dependencies
