@@ -143,8 +143,9 @@ mod tests {
         let (mut verdicts, mut read) = ([Ok(false); 2], [0; 2]);
         for end in [0, 1, 1, 0] {
             let next = read[end]..read[end] + ends[end].wanted();
-            if let (Ok(false), Some(bytes)) = (verdicts[end], sent[1 - end].get(next.clone())) {
-                verdicts[end] = ends[end].handle(&bytes.to_owned(), &mut sent[end]);
+            let arrived = sent[1 - end].get(next.clone()).map(<[u8]>::to_vec);
+            if let (Ok(false), Some(bytes)) = (verdicts[end], arrived) {
+                verdicts[end] = ends[end].handle(&bytes, &mut sent[end]);
                 read[end] = next.end;
             }
         }

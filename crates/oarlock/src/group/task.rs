@@ -28,7 +28,9 @@ impl Turn {
     /// Frees the memory, and returns how many collectives succeeded.
     pub(super) fn close(&mut self) -> u64 {
         let Turn { calls, arena, .. } = std::mem::take(self);
-        arena.map(Arena::leave);
+        if let Some(arena) = arena {
+            arena.leave();
+        }
         calls
     }
 }

@@ -51,7 +51,8 @@ impl Card {
 
 /// Checks the settings that must be the same on all ranks.
 pub(super) fn check_agreement(cards: &[Card]) -> Result<()> {
-    let settings: [(&str, fn(&Card) -> String); 2] = [
+    type Value = fn(&Card) -> String;
+    let settings: [(&str, Value); 2] = [
         ("OARLOCK_TRANSPORT", |card| card.transport.to_string()),
         ("OARLOCK_REPRODUCIBLE", |card| u8::from(card.reproducible).to_string()),
     ];
