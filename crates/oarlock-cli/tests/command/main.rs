@@ -1,4 +1,5 @@
 //! The command as a user meets it: real processes, signals and pipes.
 
+mod bench;
 mod run;
 mod support;
