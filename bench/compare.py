@@ -85,12 +85,15 @@ def main() -> None:
 
     publish("machine", "Machine", page.machine([OPEN_MPI, MPICH, INTEL_MPI, MPI4PY, DEEPSPEED]))
     for name, scenario in chosen.items():
-        start = time.monotonic()
+        start, busy_before = time.monotonic(), page.busy_cpus()
         try:
             table, results = scenario.run(effort)
         except Unavailable as cause:
             print(f"## {scenario.title}\n\nNot measured: {cause}.\n", flush=True)
             continue
+        # A rank that spins is slowed a thousandfold by losing its CPU, which would flatter us.
+        if max(busy_before, page.busy_cpus()) > 0.5:
+            results.notes.append("**Other programs were running: do not trust these figures.**")
         publish(name, scenario.title, tables.with_notes(table, results))
         if options.save and name == "all_reduce" and len(results.timings) > 1:
             page.PLOT.write_text(plot.bars(scenario.title, results))

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import platform
 import re
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -35,3 +36,15 @@ def machine(packages: Iterable[Package]) -> str:
     versions += [f"PyTorch {t.version}" for t in importlib.metadata.distributions(name="torch")]
     kernel = f"Linux {platform.release().split('-')[0]}"
     return f"Measured on {cpus}, with {', '.join([kernel, *versions])}."
+
+
+def busy_cpus() -> float:
+    """How many CPUs other programs keep busy just now."""
+
+    def busy_ticks() -> int:
+        user, nice, system = Path("/proc/stat").read_text().split()[1:4]
+        return int(user) + int(nice) + int(system)
+
+    seconds, before = 0.3, busy_ticks()
+    time.sleep(seconds)
+    return (busy_ticks() - before) / os.sysconf("SC_CLK_TCK") / seconds

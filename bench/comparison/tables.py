@@ -58,10 +58,12 @@ def times(results: Results, ratio_rows: Mapping[str, Mapping[int, float]]) -> st
 
 def with_notes(text: str, results: Results) -> str:
     """Adds the settings that won, and what was left out."""
-    winners = [
-        f"{library}: {', '.join(timings[size].setting for size in sorted(timings))}."
-        for library, timings in results.timings.items()
-        if all(timing.setting for timing in timings.values())
-    ]
-    settings = ["Best settings, from the least size up. " + " ".join(winners)] if winners else []
+    winners = []
+    for library, timings in results.timings.items():
+        chosen = [timings[size].setting for size in sorted(timings)]
+        if all(chosen):
+            winners.append(
+                f"{library}: {', '.join(chosen if len(set(chosen)) > 1 else chosen[:1])}."
+            )
+    settings = ["Settings, from the least size up. " + " ".join(winners)] if winners else []
     return "\n\n".join([text, *settings, *results.notes])
