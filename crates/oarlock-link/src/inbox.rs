@@ -12,6 +12,9 @@ use crate::{Channel, Stamp, Transfer, Wire};
 /// The most messages and offers that may wait for their receives.
 const EARLY_MAX: usize = 1 << 20;
 
+/// How many cancelled owners are remembered, for what their peer sent before it knew.
+const CANCELLED_MAX: usize = 64;
+
 pub(crate) struct Inbox {
     peer: usize,
     window: usize,
@@ -24,6 +27,7 @@ pub(crate) struct Inbox {
     accepted: HashMap<u64, Receive>,
     early: VecDeque<Early>,
     early_cost: usize,
+    cancelled: VecDeque<u64>,
     frames_read: u64,
 }
 
@@ -58,6 +62,7 @@ impl Inbox {
             accepted: HashMap::new(),
             early: VecDeque::new(),
             early_cost: 0,
+            cancelled: VecDeque::new(),
             frames_read: 0,
         }
     }
@@ -149,6 +154,7 @@ impl Inbox {
                     receive.transfer.end(self.peer, Some(header.stamp));
                     Sink::Discard
                 }
+                None if self.cancelled.contains(&header.channel.owner) => Sink::Discard,
                 None if self.early_cost + frame::cost(len) > self.window => {
                     return Err(violation("it sent more than it had credit for"));
                 }
@@ -165,6 +171,7 @@ impl Inbox {
                     self.accepted.remove(&header.offer).map_or(Sink::Discard, Sink::Receive),
                 )),
             },
+            Header::OFFER if self.cancelled.contains(&header.channel.owner) => Ok(None),
             Header::OFFER if self.early.len() >= EARLY_MAX => {
                 Err(violation("over a million of its sends wait for their receives"))
             }
@@ -243,8 +250,19 @@ impl Inbox {
             }
             !is_cancelled
         });
-        if matches!(&self.sink, Some(Sink::Receive(receive)) if receive.channel.owner == owner) {
-            self.sink = Some(Sink::Discard);
+        match &self.sink {
+            Some(Sink::Receive(receive)) if receive.channel.owner == owner => {
+                self.sink = Some(Sink::Discard);
+            }
+            Some(Sink::Early(payload)) if self.header.channel.owner == owner => {
+                self.early_cost -= frame::cost(payload.len());
+                self.sink = Some(Sink::Discard);
+            }
+            _ => {}
+        }
+        if !self.cancelled.contains(&owner) {
+            self.cancelled.truncate(CANCELLED_MAX - 1);
+            self.cancelled.push_front(owner);
         }
     }
 }

@@ -117,7 +117,8 @@ impl Link {
         }
     }
 
-    /// Withdraws all of an owner's transfers. When it returns, the link no longer uses their memory.
+    /// Withdraws all of an owner's transfers, for good: it must post no more. When this returns,
+    /// the link no longer uses their memory.
     pub fn cancel(&mut self, owner: u64) {
         self.outbox.cancel(owner);
         self.inbox.cancel(owner, &mut self.outbox);

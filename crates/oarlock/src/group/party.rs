@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use oarlock_link::{Channel, Stamp, Transfer};
+use oarlock_link::{Channel, Link, Stamp, Transfer};
 use oarlock_plan::Topology;
 use oarlock_sys::Span;
 
@@ -22,13 +22,15 @@ pub(crate) struct Party {
     pub(crate) topology: Arc<Topology>,
     /// The ranks to which this one has sent a message of the user's.
     addressed: Box<[AtomicBool]>,
+    is_withdrawn: AtomicBool,
 }
 
 impl Party {
     pub(super) fn new(job: Arc<Job>, id: u64, rank: usize, members: Arc<[usize]>) -> Party {
         let hosts: Vec<usize> = members.iter().map(|&member| job.members[member].host).collect();
         let addressed = members.iter().map(|_| AtomicBool::new(false)).collect();
-        Party { job, id, rank, members, topology: Arc::new(Topology::new(&hosts)), addressed }
+        let (topology, is_withdrawn) = (Arc::new(Topology::new(&hosts)), AtomicBool::new(false));
+        Party { job, id, rank, members, topology, addressed, is_withdrawn }
     }
 
     #[inline]
@@ -61,7 +63,7 @@ impl Party {
         if channel.owner == self.message_owner() {
             self.addressed[peer].store(true, Relaxed);
         }
-        self.job.post(self.members[peer], true, |link| link.send(channel, stamp, data))
+        self.post(self.members[peer], true, |link| link.send(channel, stamp, data))
     }
 
     pub(crate) fn receive(
@@ -72,8 +74,7 @@ impl Party {
         into: Span,
     ) -> Transfer {
         let transfer = Transfer::default();
-        self.job
-            .post(self.members[peer], true, |link| link.receive(channel, stamp, into, &transfer));
+        self.post(self.members[peer], true, |link| link.receive(channel, stamp, into, &transfer));
         transfer
     }
 
@@ -81,9 +82,22 @@ impl Party {
     pub(crate) fn receive_from_any(&self, channel: Channel, stamp: Stamp, into: Span) -> Transfer {
         let transfer = Transfer::default();
         for member in self.others() {
-            self.job.post(member, false, |link| link.receive(channel, stamp, into, &transfer));
+            self.post(member, false, |link| link.receive(channel, stamp, into, &transfer));
         }
         transfer
+    }
+
+    /// A transfer that races with `withdraw` is never posted, and so never ends. It could otherwise
+    /// take the place of one that was withdrawn. The link's lock orders the two.
+    fn post<T: Default>(
+        &self,
+        member: usize,
+        may_dial: bool,
+        post: impl FnOnce(&mut Link) -> T,
+    ) -> T {
+        self.job.post(member, may_dial, |link| {
+            if self.is_withdrawn.load(Relaxed) { T::default() } else { post(link) }
+        })
     }
 
     pub(crate) fn pump(&self, peer: usize, look: Look) -> bool {
@@ -97,6 +111,7 @@ impl Party {
 
     /// Takes all of the group's transfers off the links, which then use none of its memory.
     pub(super) fn withdraw(&self) {
+        self.is_withdrawn.store(true, Relaxed);
         for mut link in self.others().filter_map(|member| self.job.links.existing(member)) {
             link.cancel(self.collective_owner());
             link.cancel(self.message_owner());
