@@ -14,6 +14,8 @@ mod link;
 mod outbox;
 mod pipe;
 mod switchboard;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod wire;
 

@@ -1,0 +1,105 @@
+//! Two ends in one thread, over pipes and over loopback TCP.
+
+mod garbage;
+mod lines;
+mod messages;
+
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::{Poll, Token};
+use oarlock_sys::fork::Uninherited;
+use oarlock_sys::{Mailbox, SharedFile, Span};
+
+use crate::{Channel, Host, Link, Stamp, Transfer, Wire};
+
+const STAMP: Stamp = [1, 2, 3];
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// SplitMix64.
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        (mixed ^ mixed >> 31) as usize % bound
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+}
+
+/// Pipes that hold 16 KiB, so that most frames are cut.
+fn pipes() -> [Wire; 2] {
+    let name = blake3::Hash::from(crate::random::<32>().unwrap()).to_hex();
+    let (mailbox, file) = (Mailbox::open(&name).unwrap(), SharedFile::create().unwrap());
+    Mailbox::post(&name, &[0; 32], &file).unwrap();
+    [(file, 0), (mailbox.collect(&[0; 32]).unwrap(), 1)].map(|(file, seat)| {
+        Wire::shared(&Arc::new(Host::new(file, seat, 256).unwrap()), 1 - seat).unwrap()
+    })
+}
+
+fn sockets() -> [Wire; 2] {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let dialer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let registry = Arc::new(Poll::new().unwrap().registry().try_clone().unwrap());
+    [dialer, listener.accept().unwrap().0].map(|socket| {
+        socket.set_nonblocking(true).unwrap();
+        socket.set_nodelay(true).unwrap();
+        let socket = Uninherited::new(mio::net::TcpStream::from_std(socket));
+        Wire::tcp(socket, Arc::clone(&registry), Token(0))
+    })
+}
+
+fn link(wire: Wire, window: usize) -> Link {
+    let mut link = Link::new(0, window);
+    link.connect(Ok(wire));
+    link
+}
+
+/// A transfer and its memory, which the test keeps for as long as it uses the link.
+struct Posted {
+    bytes: Vec<u8>,
+    transfer: Transfer,
+}
+
+impl Posted {
+    fn send(link: &mut Link, channel: Channel, mut bytes: Vec<u8>) -> Posted {
+        Posted { transfer: link.send(channel, STAMP, span(&mut bytes)), bytes }
+    }
+
+    fn receive(link: &mut Link, channel: Channel, len: usize) -> Posted {
+        let (mut bytes, transfer) = (vec![0; len], Transfer::default());
+        link.receive(channel, STAMP, span(&mut bytes), &transfer);
+        Posted { bytes, transfer }
+    }
+
+    fn has_ended(&self) -> bool {
+        self.transfer.outcome().is_some()
+    }
+}
+
+fn span(bytes: &mut Vec<u8>) -> Span {
+    // SAFETY: `Posted` keeps the allocation, and the test has one thread.
+    unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }
+}
+
+/// Bytes that differ by `salt` and by place, and are never zero.
+fn pattern(salt: usize, len: usize) -> Vec<u8> {
+    (0..len).map(|index| ((index + 31 * salt) % 251 + 1) as u8).collect()
+}
+
+fn pump_until(links: &mut [Link; 2], is_done: impl Fn() -> bool) {
+    let began_at = Instant::now();
+    while !is_done() {
+        for link in &mut *links {
+            link.pump();
+            assert!(link.fault().is_none(), "{:?}", link.fault());
+        }
+        assert!(began_at.elapsed() < PATIENCE, "the links are stuck");
+    }
+}
