@@ -15,7 +15,7 @@ use std::thread::{self, JoinHandle};
 use mio::Waker;
 use oarlock_link::{Credentials, Listener, Switchboard};
 
-pub(crate) use news::{Board, Bulletin, Farewell, GroupNews, News};
+pub(crate) use news::{Board, Bulletin, Farewell, GroupNews, Loss, News};
 
 use crate::job::Links;
 use crate::lock;

@@ -27,6 +27,8 @@ pub(crate) enum News {
     Gone,
     /// A member has ended, or fallen silent, without a word.
     Lost { member: usize, cause: String },
+    /// A member no longer answers. It may have left, with no neighbour there to pass that on.
+    Absent { member: usize },
     /// The origin wants a link to this member, and can't get through.
     CallMe { member: usize },
     /// The origin, as this rank of a group, has something to say to the group.
@@ -69,7 +71,16 @@ pub(crate) struct Bulletin {
 pub(crate) struct Loss {
     pub(crate) rank: usize,
     pub(crate) heard_at: Instant,
-    pub(crate) cause: String,
+    pub(crate) cause: Cause,
+}
+
+/// How a member departed.
+#[derive(Clone)]
+pub(crate) struct Cause {
+    /// What follows the rank's name in a message.
+    pub(crate) words: String,
+    /// A death fails any call that stalls. Any other departure fails those that wait for the rank.
+    pub(crate) is_death: bool,
 }
 
 /// All that this rank has heard.
@@ -78,7 +89,7 @@ pub(super) struct Ledger {
     seen: Vec<Serials>,
     recent: VecDeque<Notice>,
     /// The members that have gone or been lost, in that order, with the cause.
-    departures: Vec<(usize, String)>,
+    departures: Vec<(usize, Cause)>,
     has_departed: Vec<bool>,
 }
 
@@ -134,8 +145,9 @@ impl Ledger {
             return false;
         }
         let is_fresh = match &notice.news {
-            News::Gone => self.depart(notice.origin, "has left the job"),
-            News::Lost { member, cause } => self.depart(*member, cause),
+            News::Gone => self.depart(notice.origin, "has left the job", false),
+            News::Lost { member, cause } => self.depart(*member, cause, true),
+            News::Absent { member } => self.depart(*member, "has died or left the job", false),
             News::CallMe { .. } => true,
             News::Group { id, rank, news } => {
                 self.boards.get(id).filter(|_| !is_own).inspect(|board| board.post(*rank, news));
@@ -151,12 +163,13 @@ impl Ledger {
         is_fresh
     }
 
-    fn depart(&mut self, member: usize, cause: &str) -> bool {
+    fn depart(&mut self, member: usize, words: &str, is_death: bool) -> bool {
         let is_fresh =
             self.has_departed.get_mut(member).is_some_and(|it| !std::mem::replace(it, true));
         if is_fresh {
-            self.boards.values().for_each(|board| board.post_loss(member, cause));
-            self.departures.push((member, cause.into()));
+            let cause = Cause { words: words.into(), is_death };
+            self.boards.values().for_each(|board| board.post_loss(member, &cause));
+            self.departures.push((member, cause));
         }
         is_fresh
     }
@@ -179,14 +192,21 @@ impl Board {
         }
     }
 
-    fn post_loss(&self, member: usize, cause: &str) {
+    fn post_loss(&self, member: usize, cause: &Cause) {
         if let Some(rank) = self.members.iter().position(|&other| other == member) {
             lock(&self.bulletin).losses.push(Loss {
                 rank,
                 heard_at: Instant::now(),
-                cause: cause.into(),
+                cause: cause.clone(),
             });
         }
+    }
+}
+
+impl Bulletin {
+    /// Whether a rank has left the group, or the job.
+    pub(crate) fn is_gone(&self, rank: usize) -> bool {
+        self.farewells.contains_key(&rank) || self.losses.iter().any(|loss| loss.rank == rank)
     }
 }
 

@@ -4,7 +4,7 @@
 //! with no word of leaving means that its process has ended. As ranks depart, each keeps a line to
 //! the nearest one left on either side, so the rest stay connected.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::mpsc::Receiver;
@@ -40,6 +40,8 @@ pub(super) struct Overlay {
     switchboard: Switchboard<Message>,
     dialer: Dialer,
     lines: HashMap<LineId, usize>,
+    /// Lines on which news has come. A rank that leaves says so only on those that it has in use.
+    in_use: HashSet<LineId>,
     ledger: Arc<Mutex<Ledger>>,
     links: Arc<Links>,
     unreached: Arc<Mutex<Unreached>>,
@@ -69,6 +71,7 @@ impl Overlay {
             switchboard,
             dialer,
             lines: HashMap::new(),
+            in_use: HashSet::new(),
             ledger,
             links,
             unreached: Arc::default(),
@@ -116,6 +119,7 @@ impl Overlay {
         match event {
             Event::Opened(line) => self.dialer.handle_opened(line, &mut self.switchboard),
             Event::Message(line, Message::Notices(notices)) if self.lines.contains_key(&line) => {
+                self.in_use.insert(line);
                 self.spread(notices, Some(line));
             }
             Event::Message(line, message) => {
@@ -126,7 +130,7 @@ impl Overlay {
                 }
             }
             Event::Closed(line, hangup) => match self.lines.remove(&line) {
-                Some(member) => self.announce_loss(member, &hangup),
+                Some(member) => self.announce_loss(member, line, &hangup),
                 None => self.dialer.handle_closed(line, hangup, Instant::now()),
             },
             Event::Ready(peer) => self.links.handle_ready(peer, self.has_departed(peer)),
@@ -147,13 +151,15 @@ impl Overlay {
         }
     }
 
-    fn announce_loss(&mut self, member: usize, hangup: &Hangup) {
+    fn announce_loss(&mut self, member: usize, line: LineId, hangup: &Hangup) {
         let cause = match hangup {
             Hangup::Broken(error) if !is_reset(error) => format!("is out of reach: {error}"),
             _ => DIED.into(),
         };
+        let was_in_use = self.in_use.remove(&line);
+        let news = if was_in_use { News::Lost { member, cause } } else { News::Absent { member } };
         if !self.has_departed(member) && !self.is_leaving {
-            self.announce(News::Lost { member, cause });
+            self.announce(news);
         }
     }
 
@@ -177,7 +183,9 @@ impl Overlay {
         for Notice { origin, news, .. } in notices {
             match news {
                 News::Gone => self.handle_departure(origin),
-                News::Lost { member, .. } => self.handle_departure(member),
+                News::Lost { member, .. } | News::Absent { member } => {
+                    self.handle_departure(member)
+                }
                 News::CallMe { member } if member == self.rank => {
                     self.dialer.want((origin, Purpose::Data), Instant::now());
                 }
@@ -212,7 +220,7 @@ impl Overlay {
             let age = now.saturating_duration_since(attempt.began_at);
             match purpose {
                 Purpose::Control if age >= CALL_ME_DELAY && attempt.was_refused() => {
-                    news.push(News::Lost { member, cause: DIED.into() });
+                    news.push(News::Absent { member });
                 }
                 Purpose::Data if age >= CALL_ME_DELAY && !attempt.has_asked_for_call => {
                     attempt.has_asked_for_call = true;

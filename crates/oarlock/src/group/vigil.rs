@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::Group;
 use crate::call::{Fingerprint, Kind, Message};
-use crate::control::{Bulletin, GroupNews};
+use crate::control::{Bulletin, GroupNews, Loss};
 use crate::operation::Fault;
 use crate::{Error, ErrorKind, Result, lock, report};
 
@@ -115,12 +115,20 @@ struct Inquiry<'a> {
 
 impl Inquiry<'_> {
     fn check_death(&self, stalled_at: Instant, now: Instant) -> Result<()> {
-        let has_left = |rank| self.bulletin.farewells.contains_key(&rank);
-        match self.bulletin.losses.iter().find(|loss| !has_left(loss.rank)) {
+        let (bulletin, awaited) = (self.bulletin, &self.stall.awaited);
+        let is_needed = |rank| {
+            awaited.contains(&rank)
+                && (!self.is_from_any() || awaited.iter().all(|&other| bulletin.is_gone(other)))
+        };
+        let is_fatal = |loss: &&Loss| {
+            !bulletin.farewells.contains_key(&loss.rank)
+                && (loss.cause.is_death || is_needed(loss.rank))
+        };
+        match bulletin.losses.iter().find(is_fatal) {
             Some(loss)
                 if now.saturating_duration_since(stalled_at.max(loss.heard_at)) >= DEATH_GRACE =>
             {
-                let why = format!("{} {}", self.group.party.name(loss.rank), loss.cause);
+                let why = format!("{} {}", self.group.party.name(loss.rank), loss.cause.words);
                 Err(self.error(ErrorKind::PeerLost, vec![loss.rank], why))
             }
             _ => Ok(()),
@@ -172,10 +180,8 @@ impl Inquiry<'_> {
 
     fn check_links(&self) -> Result<()> {
         let party = &self.group.party;
-        let is_from_any =
-            matches!(self.stall.subject, Subject::Message(Message { peer: None, .. }));
         for &peer in self.stall.awaited.iter().filter(|_| !self.stall.is_in_arena) {
-            if is_from_any && self.bulletin.farewells.contains_key(&peer) {
+            if self.is_from_any() && self.bulletin.is_gone(peer) {
                 continue;
             }
             let link = party.job.links.existing(party.members[peer]);
@@ -215,6 +221,10 @@ impl Inquiry<'_> {
         let words =
             format!("{}, which {verb} stopped or not made the call", party.name_all(&absent));
         (absent, words)
+    }
+
+    fn is_from_any(&self) -> bool {
+        matches!(self.stall.subject, Subject::Message(Message { peer: None, .. }))
     }
 
     fn error(&self, kind: ErrorKind, ranks: Vec<usize>, why: String) -> Error {
