@@ -34,6 +34,19 @@ pub enum Hangup {
     Broken(#[from] io::Error),
 }
 
+impl Hangup {
+    /// Whether the other end closed the line. If it had unread bytes, that comes as a reset.
+    pub fn is_by_peer(&self) -> bool {
+        match self {
+            Hangup::Closed => true,
+            Hangup::Refused(_) => false,
+            Hangup::Broken(error) => {
+                matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
+            }
+        }
+    }
+}
+
 pub(crate) enum Heard {
     Opened,
     Message(Vec<u8>),

@@ -19,6 +19,10 @@ const STAGGER: Duration = Duration::from_millis(200);
 /// How long after a failure an address is dialed again.
 const RETRY: Duration = Duration::from_millis(100);
 
+/// How often an address may answer and hang up before it counts as wrong. A rank does that too,
+/// to a caller that is slow, or when it has chosen another line.
+const HANGUPS_MAX: usize = 10;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Message {
     Hello { from: usize, to: usize, purpose: Purpose },
@@ -56,6 +60,7 @@ struct Dial {
     line: Option<LineId>,
     due_at: Instant,
     failure: Option<Hangup>,
+    hangups: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -80,6 +85,7 @@ impl Dialer {
             line: None,
             due_at: start + STAGGER * index as u32,
             failure: None,
+            hangups: 0,
         };
         let dials = || self.addresses[goal.0].iter().enumerate().map(dial).collect();
         self.attempts.entry(goal).or_insert_with(|| Attempt {
@@ -131,6 +137,7 @@ impl Dialer {
         let mut dials = attempt.into_iter().flat_map(|attempt| &mut attempt.dials);
         if let Some(dial) = dials.find(|dial| dial.line == Some(line)) {
             (dial.line, dial.due_at, dial.failure) = (None, now + RETRY, Some(hangup));
+            dial.hangups += 1;
         }
     }
 
@@ -182,12 +189,15 @@ impl Dialer {
 impl Attempt {
     /// Whether every address has failed, and none is being tried now.
     pub(super) fn is_failing(&self) -> bool {
-        self.dials.iter().all(|dial| dial.line.is_none() && dial.failure.is_some())
+        self.dials.iter().all(|dial| dial.line.is_none() && dial.has_failed())
     }
 
     /// Whether a host has said that nothing listens there.
     pub(super) fn was_refused(&self) -> bool {
-        let is_refusal = |dial: &Dial| matches!(&dial.failure, Some(Hangup::Broken(error)) if error.kind() == ErrorKind::ConnectionRefused);
+        let is_refusal = |dial: &Dial| match &dial.failure {
+            Some(Hangup::Broken(error)) => error.kind() == ErrorKind::ConnectionRefused,
+            _ => false,
+        };
         self.is_failing() && self.dials.iter().any(is_refusal)
     }
 
@@ -203,5 +213,30 @@ impl Attempt {
         } else {
             outcomes.join("; ")
         }
+    }
+}
+
+impl Dial {
+    fn has_failed(&self) -> bool {
+        self.failure.as_ref().is_some_and(|it| !it.is_by_peer() || self.hangups >= HANGUPS_MAX)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_that_hangs_up_gets_more_tries_than_one_that_refuses() {
+        let is_failing = |failure: Hangup, hangups| {
+            let (address, now) = (([127, 0, 0, 1], 1).into(), Instant::now());
+            let dial = Dial { address, line: None, due_at: now, failure: Some(failure), hangups };
+            Attempt { began_at: now, has_asked_for_call: false, dials: vec![dial] }.is_failing()
+        };
+        let broken = |kind: ErrorKind| Hangup::Broken(kind.into());
+        assert!(!is_failing(Hangup::Closed, 1));
+        assert!(!is_failing(broken(ErrorKind::ConnectionReset), 1));
+        assert!(is_failing(Hangup::Closed, HANGUPS_MAX));
+        assert!(is_failing(broken(ErrorKind::ConnectionRefused), 1));
     }
 }

@@ -152,10 +152,8 @@ impl Overlay {
     }
 
     fn announce_loss(&mut self, member: usize, line: LineId, hangup: &Hangup) {
-        let cause = match hangup {
-            Hangup::Broken(error) if !is_reset(error) => format!("is out of reach: {error}"),
-            _ => DIED.into(),
-        };
+        let cause =
+            if hangup.is_by_peer() { DIED.into() } else { format!("is out of reach: {hangup}") };
         let was_in_use = self.in_use.remove(&line);
         let news = if was_in_use { News::Lost { member, cause } } else { News::Absent { member } };
         if !self.has_departed(member) && !self.is_leaving {
@@ -249,9 +247,4 @@ impl Overlay {
     fn has_departed(&self, member: usize) -> bool {
         lock(&self.ledger).has_departed(member)
     }
-}
-
-/// A process that ends with unread bytes resets its connections, and does not close them.
-fn is_reset(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe)
 }
