@@ -54,7 +54,8 @@ pub(crate) fn seconds(duration: Duration) -> String {
 /// Tells the user, through their `tracing` subscriber if they have one.
 pub(crate) fn warn(message: &str) {
     if tracing::dispatcher::has_been_set() {
-        tracing::warn!("{message}");
+        // A subscriber's panic must not unwind a call whose buffers are still in use.
+        let _ = std::panic::catch_unwind(|| tracing::warn!("{message}"));
     } else {
         // One write, so that the lines of several ranks don't mix. A closed stream is no fault.
         let _ = std::io::stderr().write_all(format!("oarlock: {message}\n").as_bytes());

@@ -69,7 +69,8 @@ impl Vigil {
             (memory.milestone, memory.stalled_at) = (milestone, now);
         }
         let (waited, timeout) = (now - memory.stalled_at, group.timeout());
-        let inquiry = Inquiry { group, stall, bulletin: &lock(&group.board.bulletin) };
+        let bulletin = lock(&group.board.bulletin);
+        let inquiry = Inquiry { group, stall, bulletin: &bulletin };
         inquiry.check_death(memory.stalled_at, now)?;
         inquiry.check_leavers()?;
         inquiry.check_other_stalls()?;
@@ -98,6 +99,8 @@ impl Vigil {
         {
             let (rank, subject, (_, awaited)) =
                 (group.rank(), stall.subject, inquiry.describe_wait());
+            // The log may block, and the control thread needs this lock.
+            drop(bulletin);
             report::warn(&format!(
                 "rank {rank} has waited {} in {subject} for {awaited}",
                 report::seconds(WARNING_DELAY)

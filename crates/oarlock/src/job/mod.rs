@@ -4,6 +4,7 @@ mod background;
 mod links;
 
 use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -88,7 +89,8 @@ impl Job {
     pub(crate) fn is_interrupted(&self) -> bool {
         let Some(check) = &self.interrupt_check else { return false };
         let was_checking = IS_CHECKING.replace(true);
-        let is_interrupted = check();
+        // Unwinding would free the caller's buffers while links and other ranks still use them.
+        let is_interrupted = panic::catch_unwind(AssertUnwindSafe(&**check)).unwrap_or(true);
         IS_CHECKING.set(was_checking);
         is_interrupted
     }
