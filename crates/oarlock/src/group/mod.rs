@@ -32,6 +32,8 @@ pub(crate) struct Group {
     this: Weak<Group>,
     party: Party,
     board: Arc<Board>,
+    /// That of the group from which this one was made.
+    parent_board: Option<Arc<Board>>,
     timeout_ns: AtomicU64,
     /// Held by whichever thread is driving the group's collectives.
     turn: Mutex<Turn>,
@@ -50,15 +52,22 @@ impl Group {
     pub(crate) fn join(builder: Builder) -> Result<Arc<Group>> {
         let (job, timeout) = join::join(builder)?;
         let (rank, members) = (job.rank, (0..job.members.len()).collect());
-        Group::form(job, split::WORLD_ID, rank, members, timeout)
+        Group::form(job, split::WORLD_ID, rank, members, timeout, None)
     }
 
-    fn new(job: Arc<Job>, id: u64, rank: usize, members: Arc<[usize]>) -> Result<Arc<Group>> {
+    fn new(
+        job: Arc<Job>,
+        id: u64,
+        rank: usize,
+        members: Arc<[usize]>,
+        parent_board: Option<Arc<Board>>,
+    ) -> Result<Arc<Group>> {
         let board = job.enter(id, &members)?;
         Ok(Arc::new_cyclic(|this| Group {
             this: Weak::clone(this),
             party: Party::new(job, id, rank, members),
             board,
+            parent_board,
             timeout_ns: AtomicU64::new(u64::MAX),
             turn: Mutex::default(),
             queue: Mutex::default(),

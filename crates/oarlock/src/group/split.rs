@@ -22,8 +22,9 @@ impl Group {
         rank: usize,
         members: Arc<[usize]>,
         timeout: Duration,
+        parent: Option<&Group>,
     ) -> Result<Arc<Group>> {
-        let group = Group::new(job, id, rank, members)?;
+        let group = Group::new(job, id, rank, members, parent.map(|it| Arc::clone(&it.board)))?;
         group.set_timeout(timeout);
         match group.assemble() {
             Ok(()) => Ok(group),
@@ -89,7 +90,7 @@ impl Group {
         let ordinal =
             *lock(&self.subgroups).entry(family).and_modify(|count| *count += 1).or_default();
         let id = digest(family, &[&ordinal.to_le_bytes()]) & !1;
-        Group::form(Arc::clone(&self.party.job), id, rank, members, self.timeout())
+        Group::form(Arc::clone(&self.party.job), id, rank, members, self.timeout(), Some(self))
     }
 }
 

@@ -15,6 +15,10 @@ const DEATH_GRACE: Duration = Duration::from_millis(250);
 /// How long a broken link waits for news of its peer, which would be the better explanation.
 const LINK_GRACE: Duration = Duration::from_secs(1);
 
+/// How long the making of a group goes on after its parent has failed. A rank that has already
+/// made it may have aborted the parent, which does not concern the new group.
+const PARENT_GRACE: Duration = Duration::from_secs(1);
+
 /// When a stalled call tells the other ranks which call it is. Each tells all, so a large group
 /// waits longer: this long for each [`RANKS_PER_DELAY`] ranks.
 const ANNOUNCE_DELAY: Duration = Duration::from_millis(100);
@@ -78,6 +82,12 @@ impl Vigil {
             && now - *memory.link_broke_at.get_or_insert(now) >= LINK_GRACE
         {
             return Err(error);
+        }
+        if let Subject::Collective { number: 0, .. } = stall.subject
+            && let Some(error) = group.parent_board.as_ref().and_then(|it| it.failure.get())
+            && waited >= PARENT_GRACE
+        {
+            return Err(error.clone());
         }
         if waited >= timeout {
             let (absent, awaited) = inquiry.describe_wait();
