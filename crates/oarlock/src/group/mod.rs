@@ -181,7 +181,11 @@ impl Group {
                 return;
             }
             match waiter.rest(progress) {
-                Rested::PastDeadline => return,
+                // A series of short waits may leave no other thread time to notice a failure.
+                Rested::PastDeadline => {
+                    poll(Look::Thorough);
+                    return;
+                }
                 Rested::Tick if job.is_interrupted() => self.abort_as("was interrupted"),
                 _ => {}
             }

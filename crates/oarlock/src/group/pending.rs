@@ -60,8 +60,9 @@ impl Pending {
     pub fn wait(&self, limit: Option<Duration>) -> Option<Result<usize>> {
         if self.result().is_none() {
             self.group.attend(self.is_message, limit, || self.ticket.result.get().is_some());
-            self.group.close_if_released();
         }
+        // The progress thread may be closing the group, and the caller may exit next.
+        self.group.close_if_released();
         self.result()
     }
 
@@ -94,6 +95,8 @@ impl Group {
                     Ok(_) => {
                         self.started_messages.unfinished.fetch_add(1, SeqCst);
                         lock(&self.messages).push((task, Arc::clone(&ticket)));
+                        // A caller that sleeps on another message must now drive this one too.
+                        self.party.job.host.doorbell().ring(Topics::LOCAL);
                     }
                 }
             }

@@ -90,12 +90,18 @@ impl CollectiveTask {
         call: &Collective,
         look: Look,
     ) -> std::result::Result<Progress, Fault> {
+        if look == Look::Thorough {
+            // Before any look: another thread may end one of a plan's transfers.
+            let is_in_arena = matches!(self.path, Path::Arena(_));
+            group.party.job.host.doorbell().arm(if is_in_arena {
+                Topics::ARENA
+            } else {
+                Topics::LINK
+            });
+        }
         let progress = match (&mut self.path, &mut turn.arena) {
             (Path::Plan(run), _) => run.poll(&group.party, call, &mut turn.scratch, look)?,
             (Path::Arena(run), arena) => {
-                if look == Look::Thorough {
-                    group.party.job.host.doorbell().arm(Topics::ARENA);
-                }
                 arena.as_mut().expect("an arena outlasts its calls").poll(call, run)?
             }
         };

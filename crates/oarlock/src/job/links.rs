@@ -78,7 +78,8 @@ impl Links {
     /// Wakes the threads that sleep on a link. If its peer is leaving, reads all that has come.
     pub(crate) fn handle_ready(&self, peer: usize, is_leaving: bool) {
         if let Some(mut link) = self.existing(peer) {
-            while is_leaving && link.drain() {}
+            // It writes too, or a socket with room for a waiting frame would be reported for ever.
+            while is_leaving && (link.drain() | link.pump()) {}
             link.unwatch();
             if is_leaving {
                 link.watch();
