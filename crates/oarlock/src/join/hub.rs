@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use oarlock_link::{Event, Hangup, LineId, Listener, Refusal};
-use oarlock_sys::machine;
 
 use super::meeting::{Awaited, Room, Word, failure};
 use crate::report::{self, Identity};
@@ -17,9 +16,6 @@ const UPDATE_PERIOD: Duration = Duration::from_millis(200);
 
 /// How long rank 0 stays to tell ranks that start later why the job can't be.
 const LINGER: Duration = Duration::from_secs(5);
-
-/// Descriptors to allow beyond one for each guest.
-const SPARE_DESCRIPTORS: usize = 128;
 
 pub(super) struct Hub {
     ranks: HashMap<LineId, usize>,
@@ -38,7 +34,6 @@ pub(super) struct Hub {
 impl Hub {
     pub(super) fn open(room: &mut Room) -> Result<Hub> {
         let size = room.settings.size;
-        machine::allow_descriptors(size + SPARE_DESCRIPTORS);
         let listeners = room.venue.open()?;
         room.switchboard.set_credentials(room.venue.credentials());
         serve(room, listeners)?;
@@ -149,6 +144,9 @@ impl Hub {
         let is_worth_it = matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::PeerLost);
         let deadline = Instant::now() + LINGER;
         while is_worth_it && self.arrivals < self.arrivals_expected && Instant::now() < deadline {
+            if room.is_interrupted() {
+                return;
+            }
             if let Some(Event::Message(line, Word::Arrival { .. })) =
                 room.switchboard.next(Some(TICK))
             {

@@ -161,7 +161,7 @@ impl Room<'_> {
     ) -> Result<Option<Event<Word>>> {
         let (rank, timeout, waited) =
             (self.settings.rank, self.settings.timeout, self.began_at.elapsed());
-        if self.interrupt_check.as_ref().is_some_and(|check| check()) {
+        if self.is_interrupted() {
             let why = format!("{} was interrupted", self.identity.name(rank));
             return Err(failure(ErrorKind::Aborted, vec![rank], why));
         }
@@ -175,6 +175,10 @@ impl Room<'_> {
             report::warn(&format!("rank {rank} is waiting for {}", awaited().1));
         }
         Ok(self.switchboard.next(Some(limit.min(timeout - waited))))
+    }
+
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.interrupt_check.as_ref().is_some_and(|check| check())
     }
 
     pub(super) fn awaiting_arrival(&self, missing: Vec<usize>) -> Awaited {

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use oarlock_link::{Credentials, Host};
-use oarlock_sys::{Mailbox, SharedFile};
+use oarlock_sys::{Mailbox, SharedFile, machine};
 use serde::{Deserialize, Serialize};
 
 use crate::builder::InterruptCheck;
@@ -28,6 +28,9 @@ use crate::settings::Settings;
 use crate::{Builder, Error, ErrorKind, Result, Transport, report};
 use card::Card;
 use meeting::Meeting;
+
+/// Descriptors to allow beyond two for each rank: both ends may dial a link at once.
+const SPARE_DESCRIPTORS: usize = 128;
 
 /// A rank's entry in the second round.
 #[derive(Serialize, Deserialize)]
@@ -51,6 +54,7 @@ pub(crate) fn join(builder: Builder) -> Result<(Arc<Job>, Duration)> {
             Conduct { is_crowded: false, is_reproducible: settings.reproducible, interrupt_check };
         Job::new(0, members, links, Control::alone(), conduct)
     } else {
+        machine::allow_descriptors(2 * settings.size + SPARE_DESCRIPTORS);
         let mut meeting =
             Meeting::new(&settings, store.as_deref(), interrupt_check.clone(), &card)?;
         let job = meet(&mut meeting, &settings, &card, interrupt_check);
