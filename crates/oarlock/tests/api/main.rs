@@ -1,6 +1,7 @@
 //! The Rust interface, with a thread for each rank. The Python suite covers real processes.
 
 mod collectives;
+mod endings;
 mod faults;
 mod messages;
 
