@@ -10,7 +10,7 @@ import pytest
 
 import oarlock
 from harness import here
-from harness.operations import WITH_PARTS, assert_works
+from harness.operations import WITH_PARTS, assert_works, keep_reducing
 
 
 def assert_all(errors, kind, ranks):
@@ -19,16 +19,10 @@ def assert_all(errors, kind, ranks):
         assert error.ranks == ranks, repr(error)
 
 
-def reduce_for_ever(comm, count=10):
-    x = np.zeros(count)
-    while True:
-        comm.all_reduce(x)
-
-
 @pytest.mark.parametrize(("victim", "count"), [(0, 10), (2, 10), (1, 2_000_000)])
 def test_survivors_name_a_rank_killed_in_mid_run(spawn, transport, victim, count):
     job = spawn(4).join(transport=transport)
-    job.start(lambda comm: reduce_for_ever(comm, count))
+    job.start(lambda comm: keep_reducing(comm, count))
     assert job[victim].is_busy_after(0.2)
     job[victim].kill()
 
@@ -58,7 +52,7 @@ def test_a_rank_killed_before_its_subgroup_is_used(spawn, transport):
     job = spawn(5).join(transport=transport)
     job.run(split)
     job[4].kill()
-    assert_all(job.only(0, 2).fail(lambda _: reduce_for_ever(here.part)), oarlock.PeerLost, [0])
+    assert_all(job.only(0, 2).fail(lambda _: keep_reducing(here.part)), oarlock.PeerLost, [0])
     job.only(1, 3).run(lambda _: assert_works(here.part))
 
 
@@ -72,7 +66,7 @@ def test_a_rank_killed_while_its_forked_child_lives_on(spawn, transport):
     job.run(assert_works)
     job[1].run(fork)
     job[1].kill()
-    assert_all(job.without(1).fail(reduce_for_ever), oarlock.PeerLost, [1])
+    assert_all(job.without(1).fail(keep_reducing), oarlock.PeerLost, [1])
 
 
 def test_a_frozen_rank_is_waited_for_and_then_named(spawn, transport):
@@ -93,11 +87,11 @@ def test_a_frozen_rank_is_waited_for_and_then_named(spawn, transport):
 def test_a_timeout_names_the_ranks_that_never_came(launch, transport, count):
     def wait_briefly(comm):
         comm.timeout = 0.5
-        reduce_for_ever(comm, count)
+        keep_reducing(comm, count)
 
     job = launch(5, transport=transport)
     assert_all(job.without(1, 3).fail(wait_briefly), oarlock.Timeout, [1, 3])
-    assert_all(job.only(1, 3).fail(reduce_for_ever), oarlock.Timeout, [1, 3])
+    assert_all(job.only(1, 3).fail(keep_reducing), oarlock.Timeout, [1, 3])
 
 
 def test_a_receive_times_out(pair):
@@ -153,8 +147,11 @@ def test_a_mismatch_gives_both_calls_and_the_odd_rank(launch, transport, case):
         comm.barrier()
 
     errors = launch(4, transport=transport).fail(disagree)
-    assert_all(errors, oarlock.Mismatch, [2])
-    assert all(word in str(error) for error in errors for word in [*words, "rank 2"]), errors
+    for error in errors:
+        assert isinstance(error, oarlock.Mismatch), repr(error)
+        assert all(word in str(error) for word in [*words, "rank 2"]), error
+        # Over TCP a rank sees only its partner's call, and can't tell which of the two is odd.
+        assert error.ranks == [2] or (transport == "tcp" and 2 in error.ranks), repr(error)
 
 
 @pytest.mark.parametrize("scale", [1, 200_000])

@@ -137,13 +137,23 @@ def test_stray_connections_do_not_disturb_a_job(launch, port, address, transport
         job.run(assert_works)
 
 
-def test_a_second_job_on_a_running_job_s_port_fails_and_harms_nothing(spawn, port, address):
-    first, second = spawn(2).join(address=address), spawn(2)
-    for index, rank in enumerate(second):
-        rank.start_joining(rank=index, size=2, address=address, timeout=2)
-    for error in second.errors():
-        assert isinstance(error, oarlock.Error) and str(port) in str(error), repr(error)
+def test_a_second_job_cannot_take_the_port_where_one_is_meeting(launch, port, address):
+    job = launch(3)
+    job[0].start_joining(rank=0, size=2, address=address)
+    connect(port).close()
+    job[2].start_joining(rank=0, size=2, address=address, timeout=5)
+    error = job[2].error()
+    assert isinstance(error, oarlock.Error) and str(port) in str(error), repr(error)
+    job[1].start_joining(rank=1, size=2, address=address)
+    job.without(2).results()
+    job.without(2).run(assert_works)
+
+
+def test_a_second_job_at_a_running_job_s_address_stays_apart_from_it(launch, address):
+    job = launch(5)
+    first, second = job.only(0, 1).join(address=address), job.only(2, 3, 4).join(address=address)
     first.run(assert_works)
+    second.run(assert_works)
 
 
 def test_a_closed_job_s_address_can_be_used_again_at_once(launch, address, transport):

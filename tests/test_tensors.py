@@ -108,10 +108,10 @@ def test_the_standard_library_s_buffers(pair):
 def test_a_buffer_is_pinned_while_its_call_runs(pair):
     def resize(comm):
         x = bytearray(3)
-        work = comm.recv(x, comm.rank, wait=False)
+        work = comm.recv(x, wait=False)
         with pytest.raises(BufferError):
             x.extend(bytes(1000))
-        comm.send(b"abc", comm.rank)
+        comm.send(b"abc", 1 - comm.rank)
         work.wait()
         assert x == b"abc"
 

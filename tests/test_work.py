@@ -102,8 +102,8 @@ def test_other_threads_run_while_a_call_waits(pair):
     def help_out(comm):
         x = np.zeros(1)
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(lambda: (time.sleep(0.05), comm.send(np.ones(1), comm.rank)))
-            comm.recv(x, comm.rank)
+            thread.submit(lambda: (time.sleep(0.05), comm.send(np.ones(1), 1 - comm.rank)))
+            comm.recv(x)
         return x.item()
 
     assert pair.run(help_out) == [1, 1]

@@ -22,13 +22,15 @@ import oarlock
 from harness import here
 
 # Long enough for a busy machine. Only a failing test waits it out.
-PATIENCE_S = 120
+PATIENCE_S = 60
 LAUNCHER_PREFIXES = ("OARLOCK_", "RANK", "WORLD_SIZE", "MASTER_", "LOCAL_", "TORCHELASTIC_")
 
 
 def environment(**settings):
     """This process's environment, less what a launcher may have put there."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHER_PREFIXES)}
+    # Without cached bytecode, each rank would spend seconds compiling NumPy and pytest.
+    kept.pop("PYTHONDONTWRITEBYTECODE", None)
     path = [str(Path(__file__).parents[1]), *filter(None, [kept.get("PYTHONPATH")])]
     own = {"PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": 1, "OPENBLAS_NUM_THREADS": 1}
     return {name: str(value) for name, value in (kept | own | settings).items()}
@@ -44,7 +46,7 @@ def free_port():
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_S / 4
+    deadline = time.monotonic() + PATIENCE_S / 2
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)

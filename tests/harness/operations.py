@@ -5,9 +5,12 @@ An operation here takes a `Trial` and a count, makes its call, and says what it 
 
 import functools
 import itertools
+import time
 
 import numpy as np
+import pytest
 
+from harness.job import PATIENCE_S
 from harness.reference import OPS, Values, counts_around_thresholds
 
 GUARD_BYTES = 64
@@ -154,6 +157,10 @@ def all_to_all(t, count):
 def send_around(t, count):
     """Each rank sends to the next. Rank 0 starts its receive first, so that the ring can turn."""
     rank, size = t.comm.rank, t.comm.size
+    if size == 1:
+        with pytest.raises(ValueError, match="this rank"):
+            t.call("send", t.input(count), rank)
+        return
     src, out = (rank - 1) % size, t.blank(count)
     early = t.comm.recv(out, src, wait=False) if rank == 0 or not t.wait else None
     if early is None:
@@ -218,6 +225,13 @@ def assert_works(comm):
     x = np.full(5, comm.rank + 1)
     comm.all_reduce(x)
     assert x.tolist() == [comm.size * (comm.size + 1) // 2] * 5
+
+
+def keep_reducing(comm, count=10):
+    """Goes on until a call fails, or the test has long given up."""
+    x, deadline = np.zeros(count), time.monotonic() + PATIENCE_S
+    while time.monotonic() < deadline:
+        comm.all_reduce(x)
 
 
 @functools.lru_cache(maxsize=1)

@@ -6,14 +6,8 @@ import pytest
 import oarlock
 from harness import operations
 from harness.network import INTERFACE
-from harness.operations import OPERATIONS, WITH_PARTS, assert_works
+from harness.operations import OPERATIONS, WITH_PARTS, assert_works, keep_reducing
 from harness.reference import OPS
-
-
-def reduce_for_ever(comm):
-    x = np.zeros(500_000)
-    while True:
-        comm.all_reduce(x)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +74,7 @@ def test_a_bridge_with_the_same_address_on_every_host_is_not_used(network, place
 @pytest.mark.parametrize("victim", [0, 3])
 def test_every_host_names_a_killed_rank(network, place, victim):
     job = place([0, 0, 1, 1, 2]).join(network.hosts[0].address[4])
-    job.start(reduce_for_ever)
+    job.start(lambda comm: keep_reducing(comm, 500_000))
     assert job[victim].is_busy_after(0.3)
     job[victim].kill()
     for error in job.without(victim).errors():
@@ -93,14 +87,14 @@ def test_every_host_names_a_rank_that_disagrees(network, place, odd, count):
     job = place([0, 0, 1, 1, 2]).join(network.hosts[0].address[4])
     errors = job.fail(lambda comm: comm.all_reduce(np.ones(count if comm.rank == odd else 1000)))
     for error in errors:
-        assert isinstance(error, oarlock.Mismatch) and error.ranks == [odd], repr(error)
+        assert isinstance(error, oarlock.Mismatch) and odd in error.ranks, repr(error)
 
 
 def test_a_silent_host_is_lost(network, place):
     job = place([0, 0, 1], OARLOCK_PEER_TIMEOUT=2).join(network.hosts[0].address[4])
     job.run(assert_works)
     network.unplug(network.hosts[1])
-    errors = job.fail(reduce_for_ever)
+    errors = job.fail(keep_reducing)
     assert all(isinstance(e, oarlock.PeerLost | oarlock.LinkFailed) for e in errors), errors
     assert all(2 in error.ranks for error in errors[:2]), errors
 
