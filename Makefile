@@ -10,6 +10,8 @@ TWO_RANKS := "$(BIN)/oarlock" run -n 2 -- "$(BIN)/python"
 
 export VIRTUAL_ENV := $(VENV)
 export PATH := $(BIN):$(PATH)
+# Without cached bytecode, every rank would compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo examples test test-system lint format bench bench-torch install
 
