@@ -22,6 +22,7 @@ def assert_all(errors, kind, ranks):
 @pytest.mark.parametrize(("victim", "count"), [(0, 10), (2, 10), (1, 2_000_000)])
 def test_survivors_name_a_rank_killed_in_mid_run(spawn, transport, victim, count):
     job = spawn(4).join(transport=transport)
+    job.run(assert_works)
     job.start(lambda comm: keep_reducing(comm, count))
     assert job[victim].is_busy_after(0.2)
     job[victim].kill()
@@ -36,6 +37,7 @@ def test_survivors_name_a_rank_killed_in_mid_run(spawn, transport, victim, count
 
 def test_a_death_ends_every_kind_of_wait(spawn, transport):
     job = spawn(5).join(transport=transport)
+    job.run(assert_works)
     job[0].start(lambda comm: comm.recv(np.zeros(1), 4))
     job[1].start(lambda comm: comm.recv(np.zeros(1)))
     job[2].start(lambda comm: comm.send(np.zeros(8_000_000), 4))
@@ -90,6 +92,7 @@ def test_a_timeout_names_the_ranks_that_never_came(launch, transport, count):
         keep_reducing(comm, count)
 
     job = launch(5, transport=transport)
+    job.run(assert_works)
     assert_all(job.without(1, 3).fail(wait_briefly), oarlock.Timeout, [1, 3])
     assert_all(job.only(1, 3).fail(keep_reducing), oarlock.Timeout, [1, 3])
 

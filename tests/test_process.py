@@ -140,8 +140,9 @@ def test_forked_children_can_form_a_job_of_their_own(spawn, transport):
     ids=["collective", "work", "recv", "split"],
 )
 def test_ctrl_c_interrupts_a_wait_and_fails_all_ranks(pair, block):
+    pair.run(assert_works)
     pair[0].start(block)
-    assert pair[0].is_busy_after(0.1)
+    assert pair[0].is_busy_after(0.2)
     pair[0].signal(signal.SIGINT)
     assert not pair[0].is_busy_after(1)
     assert isinstance(pair[0].error(), KeyboardInterrupt)

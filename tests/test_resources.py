@@ -60,12 +60,12 @@ def test_three_hundred_groups_leave_nothing_behind(spawn, transport, close):
     spawn(3).join(transport=transport).run(churn)
 
 
-def test_closing_a_job_gives_back_its_descriptors_and_threads(spawn, transport):
+def test_dropping_a_job_gives_back_its_descriptors_and_threads(spawn, transport):
     job = spawn(2)
     baseline = job.run(lambda _: descriptors_and_threads())[0]
     job.join(transport=transport)
     job.run(lambda comm: comm.all_reduce(np.ones(1_000_000), wait=False).wait())
-    job.run(lambda comm: comm.close())
+    job.run(lambda _: setattr(here, "comm", None))
     job.run(lambda _: eventually(lambda: descriptors_and_threads() == baseline))
 
 

@@ -5,7 +5,6 @@ import ctypes
 import mmap
 import tracemalloc
 
-import ml_dtypes
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
@@ -128,11 +127,11 @@ def test_unaligned_and_repeating_tensors(pair):
 
 
 @pytest.mark.parametrize(
-    "dtype", ["U3", "S5", ">f4", "datetime64[s]", "i1,f8", np.longdouble, ml_dtypes.float8_e4m3fn]
+    "dtype", ["U3", "S5", ">f4", "datetime64[s]", "i1,f8", "longdouble", "float8_e4m3fn"]
 )
 def test_any_type_can_be_moved(pair, dtype):
     def move(comm):
-        size = np.dtype(dtype).itemsize
+        size = dtype_named(dtype).itemsize
         raw = np.frombuffer(np.random.default_rng(1).bytes(2 * 7 * size), np.uint8)
         out = np.zeros(2 * 7 * 2 * size, np.uint8)
         comm.all_gather(raw.view(dtype).reshape(2, 7)[comm.rank], out.view(dtype)[::2])

@@ -1,6 +1,5 @@
 """Values that other libraries have got wrong, each with the report that showed it."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -64,7 +63,7 @@ def test_small_and_odd_types(pair, count):
         assert set(total(comm.rank == 1, bool).view(np.uint8)) == {1}
         assert set(total(False, bool).view(np.uint8)) == {0}
         assert set(total(20_000, np.int16)) == {-25_536}
-        assert set(total(comm.rank + 1.5, ml_dtypes.bfloat16).astype(float)) == {4}
+        assert set(total(comm.rank + 1.5, dtype_named("bfloat16")).astype(float)) == {4}
         assert set(total(comm.rank + 2j, np.complex64)) == {1 + 4j}
         with pytest.raises(ValueError, match=r"max.*complex64"):
             comm.all_reduce(np.ones(count, np.complex64), "max")
@@ -120,7 +119,7 @@ def test_avg_is_the_mean_in_every_reducing_call(pair, dtype, inputs, mean):
 
 def test_sixteen_bit_floats_accumulate_in_float32(launch):
     def total(comm):
-        x = np.full(67, 256 if comm.rank == 0 else 1, ml_dtypes.bfloat16)
+        x = np.full(67, 256 if comm.rank == 0 else 1, dtype_named("bfloat16"))
         comm.all_reduce(x)
         return set(x.astype(float))
 

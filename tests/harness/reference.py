@@ -1,8 +1,8 @@
 """Inputs for every type and reduce op, and the right results, worked out by NumPy alone."""
 
 import functools
+import importlib
 
-import ml_dtypes
 import numpy as np
 
 INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
@@ -27,7 +27,10 @@ UFUNCS = {
 
 
 def dtype_named(name):
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    if name.startswith(("bfloat16", "float8")):
+        # It teaches NumPy these names. Importing it takes over a second, so few ranks should.
+        importlib.import_module("ml_dtypes")
+    return np.dtype(name)
 
 
 class Values:
