@@ -8,7 +8,6 @@ NCCL's does: waiting on even a finished one takes longer than a small all-reduce
 import contextlib
 import math
 import weakref
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -63,7 +62,6 @@ class Backend(c10d.Backend):
         super().__init__(comm.rank, comm.size)
         self.comm = comm
         self._background = Background()
-        self._subgroups_made: Counter[tuple[int, ...]] = Counter()
         # This also runs at exit, for a script that never destroys its groups.
         self._close = weakref.finalize(self, _close, comm, self._background)
 
@@ -78,10 +76,7 @@ class Backend(c10d.Backend):
         self.comm.timeout = timeout.total_seconds()
 
     def subgroup(self, ranks: Sequence[int], timeout: float | None) -> "Backend":
-        """Only the members call this, so they tell groups apart by counting those they share."""
-        members = tuple(ranks)
-        self._subgroups_made[members] += 1
-        comm = self.comm._subgroup(members, f"torch/{self._subgroups_made[members]}")
+        comm = self.comm._subgroup(ranks, "torch")
         if timeout is not None:
             comm.timeout = timeout
         return Backend(comm)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store, _DistributedBackendOptions
+from torch._C._distributed_c10d import Store, _DistributedBackendOptions
 
 import oarlock
 from oarlock.torch._backend import Backend
@@ -26,7 +26,7 @@ def create_backend(group: _DistributedBackendOptions, options: Mapping[str, Any]
     if world is not None and not options:
         return world.subgroup(group.global_ranks_in_group, timeout)
     settings = {"timeout": timeout, **(options or {})}
-    store = _Store(group.store, group.group_rank)
+    store = _Store(group.store)
     return Backend(
         oarlock.init(rank=group.group_rank, size=group.group_size, store=store, **settings)
     )
@@ -44,10 +44,8 @@ def _world_backend() -> Backend | None:
 class _Store:
     """PyTorch's store, with the `get` that `oarlock.init` wants: one that does not wait."""
 
-    def __init__(self, store: Store, rank: int) -> None:
-        # A launcher's store outlives a group, and PyTorch gives the next one the same prefix.
-        generation = store.add(f"oarlock/joins/{rank}", 1)
-        self._store = PrefixStore(f"oarlock/{generation}", store)
+    def __init__(self, store: Store) -> None:
+        self._store = store
 
     def set(self, key: str, value: bytes) -> None:
         self._store.set(key, value)  # type: ignore[arg-type]
