@@ -196,6 +196,7 @@ def check(comm, values, operations, counts, **style):
 def check_sizes(comm, operation, bytes_max):
     """Sweeps the sizes, up to `bytes_max` for the larger tensor. Every other call is in place."""
     values = _integers(comm.size, bytes_max // 4 + comm.size)
+    values.offset = 0  # Some ranks may have theirs from an earlier job.
     shares = comm.size if operation in WITH_PARTS else 1
     counts = counts_around_thresholds(4, comm.size, bytes_max)
     counts = [count for count in counts if count <= bytes_max // 4 // shares + 1]
