@@ -1,5 +1,5 @@
-"""Times a blocking `torch.distributed.all_reduce` under oarlock, under Gloo and under a backend
-that does nothing, which shows what PyTorch itself costs. Prints a Markdown table.
+"""Times a blocking `torch.distributed.all_reduce` under oarlock, under Gloo and under two backends
+that do nothing, which show what PyTorch itself costs. Prints a Markdown table.
 
     oarlock run -n 2 -- python bench/torch_all_reduce.py
 
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend
+from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
 
 SIZES = {
     "64 B": 64,
@@ -32,11 +32,20 @@ BATCH_BYTES = 64 << 20
 BATCH_CALLS_MAX = 80
 
 
-class Nothing(Backend):
-    """The cheapest backend that Python can be: it reads no argument and returns no Work."""
+class Finished(dist.Work):
+    def wait(self, timeout: object = None) -> bool:
+        return True
 
-    def allreduce(self, tensors: list[torch.Tensor], opts: object) -> None:
-        return None
+
+class Nothing(Backend):
+    """Reads no argument, and returns `work`: the same finished one each time, or even none."""
+
+    def __init__(self, group: _DistributedBackendOptions, work: dist.Work | None) -> None:
+        super().__init__(group.group_rank, group.group_size)
+        self._work = work
+
+    def allreduce(self, tensors: list[torch.Tensor], opts: object) -> dist.Work | None:
+        return self._work
 
     def getBackendName(self) -> str:
         return "nothing"
@@ -64,12 +73,13 @@ def scheduling(*, batch: bool = False, pinned: bool = False) -> Iterator[None]:
 
 
 def make_contenders() -> list[Contender]:
-    dist.Backend.register_backend(
-        "nothing", lambda store, rank, size, timeout: Nothing(rank, size), devices=["cpu"]
-    )
+    dist.Backend.register_backend("nothing", Nothing, extended_api=True, devices=["cpu"])
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
     contenders = [
-        Contender(name, dist.new_group(backend=name)) for name in ("nothing", "oarlock", "gloo")
+        Contender("nothing", dist.new_group(backend="nothing", pg_options=Finished())),
+        Contender("nothing, no work", dist.new_group(backend="nothing")),
+        Contender("oarlock", dist.new_group(backend="oarlock")),
+        Contender("gloo", dist.new_group(backend="gloo")),
     ]
     # Where cores are few, Gloo's threads preempt each other and lose milliseconds. They don't
     # under SCHED_BATCH, which is no setting of Gloo's but is the best that we found for it.
@@ -96,7 +106,8 @@ def time_batch(contender: Contender, x: torch.Tensor, pattern: torch.Tensor) -> 
             dist.all_reduce(x, group=group)
         elapsed = time.perf_counter() - start
 
-    factor = share if contender.name == "nothing" else 3 * 2.0 ** (warm_up_calls + calls - 1)
+    sums = not contender.name.startswith("nothing")
+    factor = 3 * 2.0 ** (warm_up_calls + calls - 1) if sums else share
     if not torch.equal(x, pattern * factor):
         raise SystemExit(f"{contender.name} gave a wrong sum of {x.nbytes} bytes")
     return elapsed / calls * 1e6
@@ -112,9 +123,11 @@ def measure(contenders: list[Contender], size_bytes: int, rounds: int) -> dict[s
 
 
 def table_row(size: str, times: dict[str, float]) -> str:
-    nothing, ours, gloo = times["nothing"], times["oarlock"], times["gloo"]
+    ours, gloo = times["oarlock"], times["gloo"]
     tuned = min(time for name, time in times.items() if name.startswith("gloo"))
-    cells = [f"{time:.1f}" for time in (nothing, ours, gloo, tuned, ours - nothing)]
+    cells = [
+        f"{time:.1f}" for time in (times["nothing"], times["nothing, no work"], ours, gloo, tuned)
+    ]
     return f"| {size} | {' | '.join(cells)} | {gloo / ours:.1f}x | {tuned / ours:.1f}x |"
 
 
@@ -132,7 +145,7 @@ def main() -> None:
     if dist.get_rank() == 0:
         print(f"Microseconds per float32 all_reduce, 2 ranks, PyTorch {torch.__version__}\n")
         print(
-            "| Size | Do nothing | oarlock | Gloo | Gloo, tuned | oarlock - do nothing "
+            "| Size | Do nothing | Do nothing, return no Work | oarlock | Gloo | Gloo, tuned "
             "| Gloo / oarlock | Gloo, tuned / oarlock |"
         )
         print("|---" + "|--:" * 7 + "|", *rows, sep="\n")
