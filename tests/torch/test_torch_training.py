@@ -62,6 +62,15 @@ def test_ddp_runs_a_communication_hook(rank):
     torch.testing.assert_close(weights, train(make_model()), rtol=0, atol=1e-3)
 
 
+@on_ranks(SIZE, backend=None)
+def test_ddp_works_in_pytorchs_debug_mode(rank):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    dist.init_process_group("oarlock")
+    model = DistributedDataParallel(make_model(), process_group=dist.new_group())
+    weights = train(model, slice(rank, None, SIZE))
+    torch.testing.assert_close(weights, train(make_model()), rtol=0, atol=1e-6)
+
+
 @on_ranks(SIZE)
 def test_ddp_trains_a_sparse_embedding(rank):
     def make_input():

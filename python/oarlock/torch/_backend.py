@@ -72,6 +72,10 @@ class Backend(c10d.Backend):
     def options(self) -> c10d.Backend.Options:
         return c10d.Backend.Options("oarlock")
 
+    def _get_sequence_number_for_group(self) -> int:
+        """PyTorch's debug mode compares this between ranks. The core already compares its own."""
+        return 0
+
     def set_timeout(self, timeout: timedelta) -> None:
         self.comm.timeout = timeout.total_seconds()
 
