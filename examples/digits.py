@@ -3,6 +3,8 @@
 oarlock run -n 2 -- python examples/digits.py
 """
 
+import argparse
+
 import torch
 import torch.distributed as dist
 from comparison import describe_job, groups_to_compare, say, time_in_turns
@@ -11,7 +13,7 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 from training import Data, Trainer
 
-ROUNDS, STEPS_PER_TURN = 20, 20
+STEPS_PER_TURN = 20
 
 
 def load_data() -> tuple[Data, Data]:
@@ -22,6 +24,10 @@ def load_data() -> tuple[Data, Data]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=400)
+    rounds = max(parser.parse_args().steps // STEPS_PER_TURN, 1)
+
     dist.init_process_group("oarlock")
     torch.manual_seed(0)
     train, test = load_data()
@@ -34,9 +40,9 @@ def main() -> None:
         for name, group in groups_to_compare().items()
     }
 
-    say(f"DDP on scikit-learn's digits, {ROUNDS * STEPS_PER_TURN} steps: {describe_job()}")
+    say(f"DDP on scikit-learn's digits, {rounds * STEPS_PER_TURN} steps: {describe_job()}")
     steps = {name: trainer.step for name, trainer in trainers.items()}
-    times = time_in_turns(steps, ROUNDS, STEPS_PER_TURN)
+    times = time_in_turns(steps, rounds, STEPS_PER_TURN)
     say("", f"{'':12}{'accuracy':>10}{'step':>11}")
     for name, trainer in trainers.items():
         say(f"{name:12}{trainer.accuracy(test):10.1%}{times[name].median():8.2f} ms")

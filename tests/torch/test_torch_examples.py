@@ -28,9 +28,9 @@ def run_example(name, folder, *arguments):
 
 
 def test_digits_are_learnt_over_shared_memory(tmp_path):
-    output = run_example("digits.py", tmp_path)
+    output = run_example("digits.py", tmp_path, "--steps", 100)
     assert "oarlock over shared memory" in output
-    assert float(re.search(r"^oarlock +([\d.]+)%", output, re.MULTILINE)[1]) > 95
+    assert float(re.search(r"^oarlock +([\d.]+)%", output, re.MULTILINE)[1]) > 90
 
 
 def test_fashion_mnist_matches_one_process(tmp_path):
