@@ -90,13 +90,14 @@ def test_every_host_names_a_rank_that_disagrees(network, place, odd, count):
         assert isinstance(error, oarlock.Mismatch) and odd in error.ranks, repr(error)
 
 
-def test_a_silent_host_is_lost(network, place):
-    job = place([0, 0, 1], OARLOCK_PEER_TIMEOUT=2).join(network.hosts[0].address[4])
+def test_a_silent_host_is_named_at_the_timeout(network, place):
+    job = place([0, 0, 1]).join(network.hosts[0].address[4])
     job.run(assert_works)
+    job.run(lambda comm: setattr(comm, "timeout", 2))
     network.unplug(network.hosts[1])
     errors = job.fail(keep_reducing)
-    assert all(isinstance(e, oarlock.PeerLost | oarlock.LinkFailed) for e in errors), errors
-    assert all(2 in error.ranks for error in errors[:2]), errors
+    assert all(isinstance(error, oarlock.Timeout) for error in errors), errors
+    assert [error.ranks for error in errors[:2]] == [[2], [2]], errors
 
 
 @pytest.mark.parametrize("options", ["size=1m", "ro"])
