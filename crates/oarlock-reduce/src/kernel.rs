@@ -10,6 +10,7 @@ use std::marker::PhantomData;
 use oarlock_sys::Span;
 
 use crate::isa::Isa;
+use crate::prefetch::{self, AHEAD_BYTES, Intent, LINE_BYTES};
 
 /// A kernel compiled for one instruction set, which the CPU must have.
 pub(crate) type Entry = unsafe fn(&Job);
@@ -127,12 +128,38 @@ impl<'a> Job<'a> {
         }
     }
 
+    /// Hints at the first lines of every span.
+    #[inline]
+    pub(crate) fn prefetch_start(&self) {
+        for offset in (0..self.len().min(AHEAD_BYTES) / 128).map(|block| 128 * block) {
+            self.prefetch(offset);
+        }
+    }
+
+    /// Hints at the 128 bytes from `offset` on. Writes come first, so that a line that is both read
+    /// and written is fetched once.
+    #[inline(always)]
+    fn prefetch(self, offset: usize) {
+        for offset in [offset, offset + LINE_BYTES] {
+            if let Some(also) = self.also {
+                prefetch::line(also, offset, Intent::Write);
+            }
+            prefetch::line(self.into, offset, Intent::Write);
+            for source in 0..self.sources.count {
+                prefetch::line(self.sources.get(source), offset, Intent::Read);
+            }
+        }
+    }
+
     /// Folds as many blocks of `N` as fit after `offset`, and returns where they end.
     #[inline(always)]
     fn sweep<K: Kernel, const N: usize>(self, isa: impl Isa, mut offset: usize) -> usize {
         let Job { sources, into, also, coverage } = self;
         let block_bytes = size_of::<[K::Stored; N]>();
         while offset + block_bytes <= into.len() {
+            if block_bytes > LINE_BYTES && offset + AHEAD_BYTES + block_bytes <= into.len() {
+                self.prefetch(offset + AHEAD_BYTES);
+            }
             let result = K::fold::<N>(isa, Blocks { sources, offset, coverage, of: PhantomData });
             // SAFETY: the block is within `into`, and `also` is as long.
             unsafe {

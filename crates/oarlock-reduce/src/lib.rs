@@ -8,6 +8,7 @@
 //! agree. For that, every NaN result is stored with all bits set.
 
 mod average;
+mod copy;
 mod dtype;
 mod float;
 mod format;
@@ -16,9 +17,11 @@ mod isa;
 mod kernel;
 mod name;
 mod op;
+mod prefetch;
 mod reducer;
 mod table;
 
+pub use copy::{Move, copy_together};
 pub use dtype::DType;
 pub use isa::InstructionSet;
 pub use name::UnknownName;

@@ -87,6 +87,7 @@ impl Reducer {
     #[track_caller]
     fn run(&self, job: &Job) {
         assert!(job.len() & usize::from(self.size_mask) == 0, "a span ends within an element");
+        job.prefetch_start();
         // SAFETY: the entry came from an `InstructionSet`, which exists only if the CPU has it.
         unsafe { (self.entry)(job) }
     }

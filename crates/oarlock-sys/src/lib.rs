@@ -19,5 +19,5 @@ pub mod socket;
 mod span;
 
 pub use mailbox::Mailbox;
-pub use memory::{MAP_ALIGN, Mapping, SharedFile};
+pub use memory::{MAP_ALIGN, Mapping, SharedFile, page_bytes};
 pub use span::Span;

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use crate::Span;
@@ -15,6 +16,12 @@ pub const MAP_ALIGN: usize = 64 << 10;
 
 /// So large that no offset need ever be used twice. Only the pages in use take memory.
 const FILE_BYTES: u64 = 1 << 60;
+
+/// The size of a page: a power of two.
+#[inline]
+pub fn page_bytes() -> usize {
+    rustix::param::page_size()
+}
 
 /// A sparse file in memory. It has no name, so it ends with the last process that holds it.
 #[derive(Debug)]
@@ -75,6 +82,31 @@ impl Mapping {
     pub unsafe fn span(&self) -> Span {
         // SAFETY: the caller's promise.
         unsafe { Span::new(self.0.as_mut_ptr(), self.0.len()) }
+    }
+
+    /// Gives the pages that hold `len` bytes from `offset`, which begins a page, private copies.
+    /// Whatever other processes do to the file then has no effect on them.
+    pub fn make_private(&self, offset: usize, len: usize) -> io::Result<()> {
+        assert!(
+            offset.is_multiple_of(page_bytes())
+                && offset <= self.0.len()
+                && len <= self.0.len() - offset
+        );
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+        let mut saved = Vec::new();
+        // A piece at a time, so that the saved bytes take little memory.
+        for start in (offset..offset + len).step_by(16 * MAP_ALIGN) {
+            // SAFETY: the span is used at once.
+            let piece =
+                unsafe { self.span() }.slice(start, (offset + len - start).min(16 * MAP_ALIGN));
+            saved.resize(piece.len(), 0);
+            piece.read(&mut saved);
+            // SAFETY: the pages are this mapping's, and get their contents back.
+            unsafe { mm::mmap_anonymous(piece.as_ptr().cast(), piece.len(), access, flags) }?;
+            piece.write(&saved);
+        }
+        Ok(())
     }
 
     /// The `N` words from `offset` on.

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::{fmt, slice};
 
@@ -10,12 +12,12 @@ use oarlock_link::Host;
 use oarlock_sys::fork::Generation;
 use oarlock_sys::{MAP_ALIGN, Mapping, Span};
 
-use crate::{Element, Error, Result, lock};
+use crate::{Element, Error, Result, lock, report};
 
 /// A slice in shared memory, from [`Communicator::empty`](crate::Communicator::empty).
 pub struct Shared<T: Element> {
     heap: Arc<Heap>,
-    mapping: Mapping,
+    mapping: Arc<Mapping>,
     offset: u64,
     len: usize,
     of: PhantomData<T>,
@@ -25,21 +27,61 @@ pub struct Shared<T: Element> {
 pub(crate) struct Heap {
     host: Arc<Host>,
     generation: Generation,
-    /// The length and the offset in the host's file, by address.
-    blocks: Mutex<BTreeMap<usize, (usize, u64)>>,
+    /// By address.
+    blocks: Mutex<BTreeMap<usize, Block>>,
+    /// Spares a job that has no such buffer the lock.
+    is_in_use: AtomicBool,
+}
+
+struct Block {
+    len: usize,
+    offset: u64,
+    mapping: Arc<Mapping>,
+    /// Whether some of its pages are no longer the ones that other ranks can map.
+    is_revoked: bool,
+}
+
+/// Where a span lies in the host's file.
+pub(crate) struct Place {
+    pub(crate) offset: u64,
+    /// Whether its pages hold nothing else, so that [`Heap::revoke`] can take them.
+    pub(crate) has_own_pages: bool,
 }
 
 impl Heap {
     pub(crate) fn new(host: Arc<Host>) -> Heap {
-        Heap { host, generation: Generation::current(), blocks: Mutex::default() }
+        let (blocks, is_in_use) = Default::default();
+        Heap { host, generation: Generation::current(), blocks, is_in_use }
     }
 
-    /// Where in the host's file a span lies, if it does.
-    pub(crate) fn locate(&self, span: Span) -> Option<u64> {
+    /// Where a span lies, if other ranks can map it.
+    #[inline]
+    pub(crate) fn locate(&self, span: Span) -> Option<Place> {
+        if !self.is_in_use.load(Relaxed) {
+            return None;
+        }
         let blocks = lock(&self.blocks);
-        let (start, (len, offset)) = blocks.range(..=span.as_ptr().addr()).next_back()?;
-        let within = span.as_ptr().addr() - start;
-        (within + span.len() <= *len).then(|| offset + within as u64)
+        let (address, block) = blocks.range(..=span.as_ptr().addr()).next_back()?;
+        let start = span.as_ptr().addr() - address;
+        let (end, page_mask) = (start + span.len(), oarlock_sys::page_bytes() - 1);
+        let has_own_pages = start & page_mask == 0 && (end & page_mask == 0 || end == block.len);
+        (end <= block.len && !block.is_revoked)
+            .then(|| Place { offset: block.offset + start as u64, has_own_pages })
+    }
+
+    /// Moves a span that has its own pages out of other ranks' reach. It keeps its address.
+    #[cold]
+    pub(crate) fn revoke(&self, span: Span) {
+        let mut blocks = lock(&self.blocks);
+        let Some((address, block)) = blocks.range_mut(..=span.as_ptr().addr()).next_back() else {
+            return;
+        };
+        block.is_revoked = true;
+        if let Err(cause) = block.mapping.make_private(span.as_ptr().addr() - address, span.len()) {
+            report::warn(&format!(
+                "other ranks may still write the failed call's tensor, so use another: {cause}"
+            ));
+        }
     }
 }
 
@@ -60,8 +102,11 @@ impl<T: Element> Shared<T> {
         let mapping = heap.host.file().map(offset, bytes.max(1));
         let mapping =
             mapping.map_err(|cause| Error::system(format_args!("map {bytes} bytes"), cause))?;
+        let mapping = Arc::new(mapping);
+        let block = Block { len: bytes, offset, mapping: Arc::clone(&mapping), is_revoked: false };
         let shared = Self { heap: Arc::clone(heap), mapping, offset, len, of: PhantomData };
-        lock(&heap.blocks).insert(shared.start().addr(), (bytes, offset));
+        lock(&heap.blocks).insert(shared.start().addr(), block);
+        heap.is_in_use.store(true, Relaxed);
         Ok(shared)
     }
 
@@ -76,7 +121,7 @@ impl<T: Element> Deref for Shared<T> {
 
     fn deref(&self) -> &[T] {
         // SAFETY: the mapping holds `len` aligned elements, which begin as zeros, a value of every
-        // element type. Other ranks only read it.
+        // element type. Other ranks write it only during a call that holds it.
         unsafe { slice::from_raw_parts(self.start(), self.len) }
     }
 }

@@ -52,6 +52,10 @@ pub struct Options {
     #[arg(long)]
     rewrite: bool,
 
+    /// Use buffers from `empty`, which lie in shared memory
+    #[arg(long)]
+    shared: bool,
+
     /// How long to time each size
     #[arg(long, default_value = "0.5", value_parser = crate::parse_seconds)]
     seconds: Duration,
@@ -87,11 +91,11 @@ fn as_rank(options: &Options) -> Result<()> {
         None => Communicator::from_env(),
     }?;
     let pinned = pin(&comm)?;
-    let Options { collective, dtype, op, rewrite, .. } = *options;
+    let Options { collective, dtype, op, rewrite, shared, .. } = *options;
     let sizes = if collective == Collective::Barrier { &[0] } else { &options.sizes[..] };
 
     for (index, &bytes) in sizes.iter().enumerate() {
-        let mut workload = Workload::new(&comm, collective, dtype, op, bytes)?;
+        let mut workload = Workload::new(&comm, collective, dtype, op, bytes, shared)?;
         workload.check()?;
         let samples_us = timing::sample(&comm, &mut workload, options.seconds, rewrite)?;
         workload.check()?;
@@ -109,6 +113,7 @@ fn as_rank(options: &Options) -> Result<()> {
             dtype: dtype.to_string(),
             reduce_op: collective.reduces().then(|| op.to_string()),
             rewrite,
+            shared,
             pinned,
             instruction_set: raw::instruction_set(),
             samples: samples_us.len(),

@@ -17,6 +17,7 @@ pub struct Row {
     pub dtype: String,
     pub reduce_op: Option<String>,
     pub rewrite: bool,
+    pub shared: bool,
     pub pinned: bool,
     pub instruction_set: &'static str,
     pub samples: usize,

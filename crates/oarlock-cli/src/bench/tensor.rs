@@ -1,11 +1,14 @@
 //! The memory that a benchmark passes to its calls.
 
+use std::ops::DerefMut;
+
+use oarlock::Communicator;
 use oarlock::raw::Span;
 
 use crate::failure::{Failure, Result};
 
-/// Bytes that live somewhere. Only [`Tensor::on_heap`] knows where.
-pub struct Tensor(Box<dyn AsMut<[u8]>>);
+/// Bytes on the heap, or in shared memory.
+pub struct Tensor(Box<dyn DerefMut<Target = [u8]>>);
 
 impl Tensor {
     /// Ordinary memory, with no more alignment than the allocator gives anyone.
@@ -18,8 +21,12 @@ impl Tensor {
         Ok(Tensor(Box::new(bytes)))
     }
 
+    pub fn shared(comm: &Communicator, len: usize) -> Result<Tensor> {
+        Ok(Tensor(Box::new(comm.empty::<u8>(len)?)))
+    }
+
     pub fn bytes(&mut self) -> &mut [u8] {
-        (*self.0).as_mut()
+        &mut self.0
     }
 }
 

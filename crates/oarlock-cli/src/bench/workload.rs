@@ -32,17 +32,19 @@ impl<'a> Workload<'a> {
         dtype: DType,
         op: Op,
         bytes: usize,
+        shared: bool,
     ) -> Result<Workload<'a>> {
         let (input_parts, output_parts) = collective.parts(comm.size());
         let parts = input_parts.max(output_parts).max(1);
         let part_bytes = (bytes / parts / dtype.size()).max(1) * dtype.size();
+        let tensor = |len| if shared { Tensor::shared(comm, len) } else { Tensor::on_heap(len) };
         Ok(Workload {
             comm,
             collective,
             values: Values { dtype, op, ranks: comm.size(), round: 0 },
             part_bytes,
-            input: Tensor::on_heap(input_parts * part_bytes)?,
-            output: Tensor::on_heap(output_parts * part_bytes)?,
+            input: tensor(input_parts * part_bytes)?,
+            output: tensor(output_parts * part_bytes)?,
             tiles: Vec::new(),
             root: 0,
             calls: 0,

@@ -6,8 +6,10 @@ mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use std::sync::OnceLock;
+
 use crate::kernel::{Entry, Job, Kernel};
-use crate::{DType, Op, table};
+use crate::{DType, Move, Op, copy, table};
 
 /// An instruction set. A value of the type proves that the CPU has it.
 pub(crate) trait Isa: Copy {
@@ -16,6 +18,14 @@ pub(crate) trait Isa: Copy {
     /// # Safety
     /// The CPU must have the set.
     unsafe fn run<K: Kernel>(job: &Job);
+
+    /// Runs [`copy::stream`] compiled for this set.
+    ///
+    /// # Safety
+    /// The CPU must have the set.
+    unsafe fn stream(moves: &[Move]) {
+        copy::stream(moves);
+    }
 
     fn widen_f16<const N: usize>(self, block: [u16; N]) -> [f32; N];
 
@@ -33,17 +43,24 @@ struct Set {
     name: &'static str,
     is_present: fn() -> bool,
     entry: fn(DType, Op) -> Option<Entry>,
+    stream: unsafe fn(&[Move]),
+}
+
+impl Set {
+    const fn of<I: Isa>(name: &'static str, is_present: fn() -> bool) -> Set {
+        Set { name, is_present, entry: table::entry::<I>, stream: I::stream }
+    }
 }
 
 /// Best first.
 const SETS: &[Set] = &[
     #[cfg(target_arch = "x86_64")]
-    Set { name: "avx512", is_present: x86::has_avx512, entry: table::entry::<x86::Avx512> },
+    Set::of::<x86::Avx512>("avx512", x86::has_avx512),
     #[cfg(target_arch = "x86_64")]
-    Set { name: "avx2", is_present: x86::has_avx2, entry: table::entry::<x86::Avx2> },
+    Set::of::<x86::Avx2>("avx2", x86::has_avx2),
     #[cfg(target_arch = "aarch64")]
-    Set { name: "neon", is_present: || true, entry: table::entry::<neon::Neon> },
-    Set { name: "portable", is_present: || true, entry: table::entry::<portable::Portable> },
+    Set::of::<neon::Neon>("neon", || true),
+    Set::of::<portable::Portable>("portable", || true),
 ];
 
 impl InstructionSet {
@@ -65,12 +82,18 @@ impl InstructionSet {
     /// Not `#[inline]`, or every crate that uses it would compile the kernels again.
     #[inline(never)]
     pub(crate) fn best() -> InstructionSet {
-        InstructionSet::present().next().expect("the portable set is always present")
+        static BEST: OnceLock<InstructionSet> = OnceLock::new();
+        *BEST.get_or_init(|| InstructionSet::present().next().expect("portable is always present"))
     }
 
     #[inline]
     pub(crate) fn entry(self, dtype: DType, op: Op) -> Option<Entry> {
         (self.0.entry)(dtype, op)
+    }
+
+    pub(crate) fn stream(self, moves: &[Move]) {
+        // SAFETY: `self` exists only if the CPU has the set.
+        unsafe { (self.0.stream)(moves) }
     }
 }
 

@@ -6,6 +6,7 @@ use bytemuck::cast;
 
 use super::{Isa, convert};
 use crate::kernel::{Job, Kernel};
+use crate::{Move, copy};
 
 pub(super) fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
@@ -25,6 +26,11 @@ impl Isa for Avx2 {
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn run<K: Kernel>(job: &Job) {
         job.run::<K>(Avx2(()));
+    }
+
+    #[target_feature(enable = "avx2")]
+    unsafe fn stream(moves: &[Move]) {
+        copy::stream(moves);
     }
 
     #[inline(always)]
@@ -51,6 +57,11 @@ impl Isa for Avx512 {
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
     unsafe fn run<K: Kernel>(job: &Job) {
         job.run::<K>(Avx512(()));
+    }
+
+    #[target_feature(enable = "avx512f")]
+    unsafe fn stream(moves: &[Move]) {
+        copy::stream(moves);
     }
 
     #[inline(always)]

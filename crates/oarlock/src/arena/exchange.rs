@@ -1,11 +1,12 @@
 //! All-to-all and scatter: a rank has a part for each other rank.
 //!
 //! It publishes a chunk of each part in each round, in that rank's cell. Its note is the length of
-//! its longest part. If they differ in length, a table of their lengths comes before the cells.
+//! the longest. If they differ in length, a table of their lengths comes before the cells.
 
+use oarlock_reduce::copy_together;
 use oarlock_sys::Span;
 
-use super::{Arena, ArenaRun};
+use super::{Arena, ArenaRun, NO_MOVE};
 use crate::call::Collective;
 use crate::operation::Fault;
 
@@ -26,8 +27,9 @@ impl Arena {
         let (slots, me) = (&self.slots, self.slots.rank);
         let chunk_bytes = slots.cell_capacity;
         let chunk = |part: Span, index: usize| part.window(index * chunk_bytes, chunk_bytes);
-        let note =
-            call.input.common_len().map_or(call.input.longest() as u64 | UNEVEN, |len| len as u64);
+        let lengths = || slots.others().map(|rank| call.outgoing(rank).len() as u64);
+        let longest = lengths().max().unwrap_or(0);
+        let note = if lengths().all(|len| len == longest) { longest } else { longest | UNEVEN };
         let own = self.layout(note);
 
         if run.step == 1 {
@@ -43,27 +45,24 @@ impl Arena {
             }
             run.rounds = if longest <= chunk_bytes { 1 } else { longest.div_ceil(chunk_bytes) };
         }
-        // In place, a chunk is overwritten one step after it was staged.
-        if let Some(index) = run.step.checked_sub(1) {
-            chunk(call.incoming(me), index).copy_from(chunk(call.outgoing(me), index));
-            for rank in slots.others() {
-                let (theirs, into) =
-                    (self.layout(slots.note(rank)), chunk(call.incoming(rank), index));
-                let slot = slots.current(rank, theirs.slot_bytes);
-                into.copy_from(theirs.cell(slot, slots.cell(rank, me), into.len()));
-            }
-            if run.step == run.rounds {
-                return Ok(note);
-            }
-        }
         let slot = slots.next(own.slot_bytes);
+        let own_chunk = |part| run.own_chunk(part, chunk_bytes);
+        let mut keep = (own_chunk(call.incoming(me)), own_chunk(call.outgoing(me)));
         for rank in slots.others() {
             let part = call.outgoing(rank);
-            if run.step == 0 && own.table_bytes > 0 {
+            let mut take = NO_MOVE;
+            if let Some(index) = run.step.checked_sub(1) {
+                // In place, this chunk was staged in the step before.
+                let into = chunk(call.incoming(rank), index);
+                let theirs = self.layout(slots.note(rank));
+                let their_slot = slots.current(rank, theirs.slot_bytes);
+                take = (into, theirs.cell(their_slot, slots.cell(rank, me), into.len()));
+            } else if own.table_bytes > 0 {
                 slot.slice(8 * rank, 8).write(&(part.len() as u64).to_le_bytes());
             }
             let staged = chunk(part, run.step);
-            own.cell(slot, slots.cell(me, rank), staged.len()).copy_from(staged);
+            let stage = (own.cell(slot, slots.cell(me, rank), staged.len()), staged);
+            copy_together([take, stage, std::mem::replace(&mut keep, NO_MOVE)]);
         }
         Ok(note)
     }

@@ -1,13 +1,29 @@
-//! The words through which ranks order their use of the arena.
+//! The words through which ranks order their use of the arena. `tests/arena_model.rs` runs this
+//! file under a model checker, by giving it other atomics.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, fence};
+use super::atomic::Ordering::{Acquire, Relaxed, Release};
+use super::atomic::{AtomicU64, fence};
+
+/// The slot that a rank publishes in a round.
+///
+/// A rank has two and uses them in turn. It refills one only after all ranks have published the
+/// round in between, which each does only when it has finished reading.
+#[inline]
+pub(super) fn slot(rank: usize, round: u64) -> usize {
+    2 * rank + (round & 1) as usize
+}
+
+/// The slot whose body holds a payload that is too long to lie beside the head.
+///
+/// Two ranks swap bodies: each refills the one that it has just read, so that a cache line crosses
+/// between their cores once per round and not twice.
+#[inline]
+pub(super) fn body(rank: usize, round: u64, size: usize) -> usize {
+    if size == 2 { 2 * (rank ^ (round & 1) as usize) } else { slot(rank, round) }
+}
 
 /// The head of a slot: the round that it holds, and three words that describe it. Only the slot's
 /// rank writes it.
-///
-/// A rank has two slots and uses them in turn. It refills one only after all ranks have published
-/// the round in between, which each does only when it has finished reading.
 #[derive(Clone, Copy)]
 pub(super) struct Head<'a>(pub(super) &'a [AtomicU64; 4]);
 

@@ -2,8 +2,10 @@
 //!
 //! Ranks move in *rounds*. In each, a rank fills its *slot*, publishes it, and waits until all have
 //! published. A collective is a series of *steps*: step t reads the slots of round t - 1 and fills
-//! the rank's slot for round t. The last step only reads.
+//! the rank's slot for round t. The last step only reads. A step must read a payload's bytes before
+//! it writes the same bytes of its own, since the two may be the same memory.
 
+mod direct;
 mod exchange;
 mod flags;
 mod peers;
@@ -13,9 +15,10 @@ mod spread;
 mod tuning;
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, atomic};
 
 use oarlock_link::{Host, Topics};
+use oarlock_reduce::Move;
 use oarlock_sys::Span;
 
 use crate::call::{Collective, Fingerprint, Kind};
@@ -24,6 +27,8 @@ use crate::shared::Heap;
 use crate::wait::Progress;
 use peers::PeerBuffers;
 use slots::Slots;
+
+const NO_MOVE: Move = (Span::EMPTY, Span::EMPTY);
 
 pub(crate) struct Arena {
     host: Arc<Host>,
@@ -44,11 +49,21 @@ pub(crate) struct ArenaRun {
     rounds: usize,
     /// The ranks below this one have been seen to publish the current round.
     seen: usize,
+    /// Whether the other ranks were told that they may write this rank's tensor.
+    has_lent: bool,
+    is_direct: bool,
 }
 
 impl ArenaRun {
     pub(crate) fn steps_taken(&self) -> usize {
         self.step
+    }
+
+    /// What a rank copies in this step of its part for itself, which may outlast the rounds.
+    #[inline]
+    fn own_chunk(&self, part: Span, chunk_bytes: usize) -> Span {
+        let is_last = self.step > 0 && self.step == self.rounds;
+        part.window(self.step * chunk_bytes, if is_last { usize::MAX } else { chunk_bytes })
     }
 }
 
@@ -124,8 +139,11 @@ impl Arena {
     }
 
     /// Tells the other ranks that this one's buffers are no longer the call's.
-    pub(crate) fn abandon(&self) {
+    pub(crate) fn abandon(&self, call: &Collective, run: &ArenaRun) {
         self.slots.abandon();
+        if run.has_lent {
+            self.heap.revoke(call.output.part(0));
+        }
     }
 
     /// The last rank to leave gives the memory back.

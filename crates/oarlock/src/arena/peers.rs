@@ -1,4 +1,4 @@
-//! Reading other ranks' inputs where they lie, when they lie in shared memory.
+//! Other ranks' inputs, when they lie in shared memory.
 
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::io;
@@ -43,8 +43,8 @@ impl PeerBuffers {
                 entry.insert(self.host.file().map(start, (end - start) as usize)?)
             }
         };
-        // SAFETY: `clear` forgets the span before it drops the mapping. The span is only read, and
-        // what was read is thrown away if its rank has abandoned the call.
+        // SAFETY: `clear` forgets the span before it drops the mapping. It is written only if
+        // it was lent, and what was read is thrown away if its rank has abandoned the call.
         self.inputs[rank] = Some(unsafe { mapping.span() }.slice((offset - start) as usize, len));
         Ok(())
     }

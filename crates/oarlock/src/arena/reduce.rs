@@ -4,17 +4,16 @@
 //!
 //! A large one is cut into a *share* for each rank, and each share into *chunks*. A slot has a
 //! *cell* for each rank. In step t a rank
-//! - collects the others' results for chunk t - 2,
-//! - folds chunk t - 1 of its own share, into its output and into a cell, in one pass, and
+//! - folds chunk t - 1 of its own share, into its output and into a cell, in one pass,
+//! - collects the others' results for chunk t - 2, and
 //! - stages chunk t of the others' shares, unless its input lies in shared memory.
 //!
 //! Values always fold in rank order, so the bits don't depend on the size.
 
-use oarlock_reduce::Reducer;
+use oarlock_reduce::{Reducer, copy_together};
 use oarlock_sys::Span;
 
-use super::{Arena, ArenaRun, tuning};
-use crate::Error;
+use super::{Arena, ArenaRun, NO_MOVE, tuning};
 use crate::call::{Collective, Kind, Pieces};
 use crate::operation::Fault;
 
@@ -27,6 +26,9 @@ struct Cut<'a> {
     cell_bytes: usize,
     slot_bytes: usize,
     chunks: usize,
+    /// 1 if the two cells of two ranks trade places in each step. A result then overwrites its own
+    /// source, and a staged chunk the result just collected.
+    swap_mask: usize,
 }
 
 impl Arena {
@@ -42,7 +44,7 @@ impl Arena {
         let (input, output) = (call.input.part(0), call.output.part(0));
         if call.kind == Kind::ReduceScatter {
             let cut = self.cut(&call.input, None, output);
-            return self.reduce_in_shares(reducer, &cut, run);
+            return self.reduce_in_shares(call, reducer, &cut, run);
         }
         if input.len() <= tuning::small_bytes(size) {
             self.reduce_whole(reducer, input, output, run);
@@ -51,7 +53,7 @@ impl Arena {
         let part_bytes = input.len().div_ceil(size).next_multiple_of(64);
         let [input, output] = [input, output].map(|whole| Pieces::Even { whole, part_bytes });
         let cut = self.cut(&input, Some(&output), output.part(rank));
-        self.reduce_in_shares(reducer, &cut, run)
+        self.reduce_in_shares(call, reducer, &cut, run)
     }
 
     #[inline]
@@ -59,7 +61,7 @@ impl Arena {
         let slots = &self.slots;
         if run.step == 0 {
             run.rounds = 1;
-            slots.next(input.len()).copy_from(input);
+            copy_together([(slots.next(input.len()), input)]);
         } else if !output.is_empty() {
             let source =
                 |rank| if rank == slots.rank { input } else { slots.current(rank, input.len()) };
@@ -80,77 +82,50 @@ impl Arena {
         let chunks = if longest <= capacity { 1 } else { longest.div_ceil(capacity) };
         let cell_bytes = longest.min(capacity);
         let slot_bytes = cell_bytes * (self.slots.size - usize::from(collected.is_none()));
-        Cut { input, collected, own_output, cell_bytes, slot_bytes, chunks }
+        let swap_mask = usize::from(self.slots.size == 2 && collected.is_some());
+        Cut { input, collected, own_output, cell_bytes, slot_bytes, chunks, swap_mask }
     }
 
     fn reduce_in_shares(
         &mut self,
+        call: &Collective,
         reducer: &Reducer,
         cut: &Cut,
         run: &mut ArenaRun,
     ) -> Result<Option<u64>, Fault> {
         let step = run.step;
-        let mut note = 0;
-        if step == 0 {
-            note = self.offer_input(cut);
-        } else if step == 1 {
-            self.find_inputs(cut)?;
+        let note = if step == 0 { self.offer_input(call, run) } else { 0 };
+        if step == 1 {
+            self.find_inputs(call, run)?;
             // No rank may return while another still reads its input.
             run.rounds = cut.chunks + usize::from(cut.collected.is_some() || self.peers.any());
         }
-        if let (Some(output), Some(chunk)) = (cut.collected, step.checked_sub(2)) {
-            self.collect(cut, output, chunk);
+        if run.is_direct {
+            return Ok(self.reduce_directly(reducer, cut.input, run).then_some(0));
         }
         if (1..=cut.chunks).contains(&step) {
-            self.fold(reducer, cut, step - 1);
+            self.fold(reducer, cut, step);
             if self.peers.any() && self.slots.is_abandoned() {
                 return Ok(None);
             }
         }
-        if step < cut.chunks && self.peers.input(self.slots.rank).is_none() {
-            self.stage(cut, step);
-        }
+        self.collect_and_stage(cut, step);
         Ok(Some(note))
     }
 
-    /// The note that tells the others where to read this rank's input, or 0 if it is staged.
-    fn offer_input(&mut self, cut: &Cut) -> u64 {
-        self.peers.clear();
-        let Pieces::Even { whole, .. } = *cut.input else { return 0 };
-        let is_worth_it = whole.len() > tuning::small_bytes(2);
-        let offset = is_worth_it.then(|| self.heap.locate(whole)).flatten();
-        offset.inspect(|_| self.peers.keep_own(self.slots.rank, whole)).unwrap_or(0)
-    }
-
-    fn find_inputs(&mut self, cut: &Cut) -> Result<(), Fault> {
-        for rank in self.slots.others() {
-            let offset = self.slots.note(rank);
-            if offset != 0 {
-                let len = cut.input.spans().iter().map(|span| span.len()).sum();
-                let mapped = self.peers.attach(rank, offset, len);
-                mapped
-                    .map_err(|cause| Fault::Local(Error::system("map a rank's buffer", cause)))?;
-            }
-        }
-        Ok(())
-    }
-
-    fn stage(&self, cut: &Cut, chunk: usize) {
-        let slot = self.slots.next(cut.slot_bytes);
-        for rank in self.slots.others() {
-            let staged = cut.chunk(cut.input.part(rank), chunk);
-            cut.cell(slot, self.slots.cell(self.slots.rank, rank), staged.len()).copy_from(staged);
-        }
-    }
-
-    fn fold(&mut self, reducer: &Reducer, cut: &Cut, chunk: usize) {
-        let (slots, me) = (&self.slots, self.slots.rank);
+    fn fold(&mut self, reducer: &Reducer, cut: &Cut, step: usize) {
+        let (slots, me, chunk) = (&self.slots, self.slots.rank, step - 1);
         let own = cut.chunk(cut.input.part(me), chunk);
         let share_offset = me * cut.input.longest();
         let source = |rank| match self.peers.input(rank) {
             _ if rank == me => own,
             Some(whole) => whole.window(share_offset + chunk * cut.cell_bytes, own.len()),
-            None => cut.cell(slots.current(rank, cut.slot_bytes), slots.cell(rank, me), own.len()),
+            None => cut.cell(
+                slots.current(rank, cut.slot_bytes),
+                slots.cell(rank, me),
+                chunk,
+                own.len(),
+            ),
         };
         self.sources.clear();
         self.sources.extend((0..slots.size).map(source));
@@ -158,7 +133,7 @@ impl Arena {
         if cut.collected.is_none() {
             return reducer.fold(&self.sources, output);
         }
-        let result = cut.cell(slots.next(cut.slot_bytes), slots.size - 1, own.len());
+        let result = cut.cell(slots.next(cut.slot_bytes), slots.size - 1, step, own.len());
         if output.is_empty() {
             reducer.fold(&self.sources, result);
         } else {
@@ -166,14 +141,21 @@ impl Arena {
         }
     }
 
-    fn collect(&self, cut: &Cut, output: &Pieces, chunk: usize) {
-        for rank in self.slots.others() {
-            let into = cut.chunk(output.part(rank), chunk);
-            into.copy_from(cut.cell(
-                self.slots.current(rank, cut.slot_bytes),
-                self.slots.size - 1,
-                into.len(),
-            ));
+    fn collect_and_stage(&self, cut: &Cut, step: usize) {
+        let (slots, me) = (&self.slots, self.slots.rank);
+        for rank in slots.others() {
+            let (mut collect, mut stage) = (NO_MOVE, NO_MOVE);
+            if let (Some(output), Some(chunk)) = (cut.collected, step.checked_sub(2)) {
+                let (into, slot) =
+                    (cut.chunk(output.part(rank), chunk), slots.current(rank, cut.slot_bytes));
+                collect = (into, cut.cell(slot, slots.size - 1, step - 1, into.len()));
+            }
+            if self.peers.input(me).is_none() {
+                let (from, slot) =
+                    (cut.chunk(cut.input.part(rank), step), slots.next(cut.slot_bytes));
+                stage = (cut.cell(slot, slots.cell(me, rank), step, from.len()), from);
+            }
+            copy_together([collect, stage]);
         }
     }
 }
@@ -184,8 +166,9 @@ impl Cut<'_> {
         share.window(chunk * self.cell_bytes, self.cell_bytes)
     }
 
+    /// A cell of the slot that was filled in `step`.
     #[inline]
-    fn cell(&self, slot: Span, index: usize, len: usize) -> Span {
-        slot.slice(index * self.cell_bytes, len)
+    fn cell(&self, slot: Span, index: usize, step: usize, len: usize) -> Span {
+        slot.slice((index ^ (step & self.swap_mask)) * self.cell_bytes, len)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::AcqRel;
 
 use oarlock_sys::{MAP_ALIGN, Mapping, SharedFile, Span};
 
-use super::flags::{Abandoned, Head};
+use super::flags::{self, Abandoned, Head};
 use super::tuning;
 use crate::call::Fingerprint;
 
@@ -137,20 +137,23 @@ impl Slots {
 
     #[inline]
     fn head(&self, rank: usize) -> Head<'_> {
-        Head(self.mapping.words(self.start(rank, self.round)))
+        Head(self.mapping.words(self.start(flags::slot(rank, self.round))))
     }
 
     #[inline]
     fn payload(&self, rank: usize, round: u64, len: usize) -> Span {
-        let skip = if len <= HEAD_LINES_BYTES - HEAD_BYTES { HEAD_BYTES } else { HEAD_LINES_BYTES };
         // SAFETY: a step uses its spans at once, and the rounds make ranks take turns with them.
         let all = unsafe { self.mapping.span() };
-        all.slice(self.start(rank, round), self.stride).slice(skip, len)
+        if len <= HEAD_LINES_BYTES - HEAD_BYTES {
+            return all.slice(self.start(flags::slot(rank, round)) + HEAD_BYTES, len);
+        }
+        let slot = all.slice(self.start(flags::body(rank, round, self.size)), self.stride);
+        slot.slice(HEAD_LINES_BYTES, len)
     }
 
     #[inline]
-    fn start(&self, rank: usize, round: u64) -> usize {
-        PAGE_BYTES + (2 * rank + (round & 1) as usize) * self.stride
+    fn start(&self, slot: usize) -> usize {
+        PAGE_BYTES + slot * self.stride
     }
 }
 

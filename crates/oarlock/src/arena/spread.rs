@@ -2,9 +2,10 @@
 //!
 //! It publishes a chunk in each round, with the tensor's length as its note.
 
+use oarlock_reduce::copy_together;
 use oarlock_sys::Span;
 
-use super::{Arena, ArenaRun, tuning};
+use super::{Arena, ArenaRun, NO_MOVE, tuning};
 use crate::call::{Collective, Kind};
 use crate::operation::Fault;
 
@@ -40,20 +41,21 @@ impl Arena {
             }
             run.rounds = if longest <= chunk_bytes { 1 } else { longest.div_ceil(chunk_bytes) };
         }
-        if let Some(index) = run.step.checked_sub(1) {
-            // The root of a gather may have the longest part, which takes no rounds.
-            let len = if run.step == run.rounds { usize::MAX } else { chunk_bytes };
-            let own = |tensor: Span| tensor.window(index * chunk_bytes, len);
-            if call.kind != Kind::Broadcast && !taken(me).is_empty() {
-                own(taken(me)).copy_from(own(call.input.part(0)));
-            }
-            for rank in slots.others() {
-                let into = chunk(taken(rank), index);
-                into.copy_from(slots.current(rank, into.len()));
-            }
-        }
         let staged = chunk(given, run.step);
-        slots.next(staged.len()).copy_from(staged);
+        let mut giving = [(slots.next(staged.len()), staged), NO_MOVE];
+        if call.kind != Kind::Broadcast && !taken(me).is_empty() {
+            let own = |tensor: Span| run.own_chunk(tensor, chunk_bytes);
+            giving[1] = (own(taken(me)), own(call.input.part(0)));
+        }
+        let Some(index) = run.step.checked_sub(1) else {
+            copy_together(giving);
+            return Ok(given.len() as u64);
+        };
+        for rank in slots.others() {
+            let into = chunk(taken(rank), index);
+            let [stage, keep] = std::mem::replace(&mut giving, [NO_MOVE; 2]);
+            copy_together([(into, slots.current(rank, into.len())), stage, keep]);
+        }
         Ok(given.len() as u64)
     }
 }

@@ -14,6 +14,9 @@ const CELL_BYTES_MIN: usize = 32 * KIB;
 /// How much of its input a rank publishes in a step of a gather.
 pub(super) const GATHER_CHUNK_BYTES: usize = 64 * KIB;
 
+/// How much of its share a rank reduces in a step, when it needs no slot for that.
+pub(super) const DIRECT_STEP_BYTES: usize = 4 * KIB * KIB;
+
 /// The bytes that a slot holds: a whole number of cache lines for each rank.
 pub(super) fn slot_bytes(size: usize) -> usize {
     let wanted = STEP_BYTES.max(size * CELL_BYTES_MIN).min(ARENA_BYTES / 2 / size);

@@ -7,11 +7,11 @@ use oarlock_link::Topics;
 use super::Group;
 use super::pending::Ticket;
 use super::vigil::{Stall, Subject, Vigil};
-use crate::Result;
 use crate::arena::{Arena, ArenaRun};
 use crate::call::{Collective, Message};
 use crate::operation::{Fault, MessageRun, PlanRun, Scratch};
 use crate::wait::{Look, Progress};
+use crate::{Error, Result};
 
 /// What a group's collectives use, one at a time.
 #[derive(Default)]
@@ -77,7 +77,7 @@ impl CollectiveTask {
             }
             Ok(progress) => Ok(progress),
             Err(fault) => {
-                Err(self.give_up(group, turn, group.blame(self.subject(turn, call), fault)))
+                Err(self.give_up(group, turn, call, group.blame(self.subject(turn, call), fault)))
             }
         }
     }
@@ -122,9 +122,9 @@ impl CollectiveTask {
         let Err(verdict) = self.vigil.inspect(group, &stall) else { return Ok(Progress::Blocked) };
         // What the call waits for may have come just before the bad news.
         match self.step(group, turn, call, Look::Quick) {
-            Ok(Progress::Blocked) => Err(self.give_up(group, turn, verdict)),
+            Ok(Progress::Blocked) => Err(self.give_up(group, turn, call, verdict)),
             Ok(progress) => Ok(progress),
-            Err(fault) => Err(self.give_up(group, turn, group.blame(stall.subject, fault))),
+            Err(fault) => Err(self.give_up(group, turn, call, group.blame(stall.subject, fault))),
         }
     }
 
@@ -137,9 +137,11 @@ impl CollectiveTask {
     }
 
     #[cold]
-    fn give_up(&self, group: &Group, turn: &Turn, error: crate::Error) -> crate::Error {
+    fn give_up(&self, group: &Group, turn: &Turn, call: &Collective, error: Error) -> Error {
         let error = group.fail(error);
-        turn.arena.as_ref().inspect(|arena| arena.abandon());
+        if let (Path::Arena(run), Some(arena)) = (&self.path, &turn.arena) {
+            arena.abandon(call, run);
+        }
         group.party.withdraw();
         error
     }
