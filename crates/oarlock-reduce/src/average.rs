@@ -16,6 +16,8 @@ pub(crate) struct FloatAvg<F>(PhantomData<F>);
 impl<F: Format> Kernel for FloatAvg<F> {
     type Stored = F::Stored;
 
+    const IS_COMMON: bool = true;
+
     #[inline(always)]
     fn fold<const N: usize>(isa: impl Isa, blocks: Blocks<F::Stored, N>) -> [F::Stored; N] {
         let coverage = blocks.coverage();
@@ -127,6 +129,8 @@ pub(crate) struct IntegerAvg<T>(PhantomData<T>);
 
 impl<T: Widen> Kernel for IntegerAvg<T> {
     type Stored = T;
+
+    const USES_VECTORS: bool = false;
 
     #[inline(always)]
     fn fold<const N: usize>(_: impl Isa, blocks: Blocks<T, N>) -> [T; N] {

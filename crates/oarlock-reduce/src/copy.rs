@@ -3,10 +3,7 @@
 use oarlock_sys::Span;
 
 use crate::InstructionSet;
-use crate::prefetch::{self, AHEAD_BYTES, Intent, LINE_BYTES};
-
-/// Below this, a plain copy is done before the hints could help.
-const STREAM_BYTES_MIN: usize = 256;
+use crate::prefetch::{self, AHEAD_BYTES, Intent, LINE_BYTES, WORTHWHILE_BYTES};
 
 const TOGETHER_MAX: usize = 3;
 
@@ -15,12 +12,17 @@ pub type Move = (Span, Span);
 
 /// Makes the copies as if in order. A destination may begin at the same byte as any source, but
 /// must not overlap one in any other way.
-#[inline]
+#[inline(always)]
 #[track_caller]
 pub fn copy_together<const N: usize>(moves: [Move; N]) {
     const { assert!(N <= TOGETHER_MAX) };
-    if moves.iter().all(|(into, _)| into.len() < STREAM_BYTES_MIN) {
-        return moves.iter().for_each(|(into, from)| into.copy_from(*from));
+    if moves.iter().all(|(into, _)| into.len() < WORTHWHILE_BYTES) {
+        for (into, from) in moves {
+            if !into.is_empty() {
+                into.copy_from(from);
+            }
+        }
+        return;
     }
     copy_long(InstructionSet::best(), &moves);
 }

@@ -8,13 +8,13 @@ use crate::kernel::{Blocks, Kernel, lanes};
 
 /// Defines a kernel by how it combines two widened blocks. The result is rounded once.
 macro_rules! kernel {
-    ($name:ident, $parts:literal, |$a:ident, $b:ident| $block:expr) => {
+    ($name:ident { $($constant:item)* }, |$a:ident, $b:ident| $block:expr) => {
         pub(crate) struct $name<F>(PhantomData<F>);
 
         impl<F: Format> Kernel for $name<F> {
             type Stored = F::Stored;
 
-            const PARTS: usize = $parts;
+            $($constant)*
 
             #[inline(always)]
             fn fold<const N: usize>(isa: impl Isa, blocks: Blocks<F::Stored, N>) -> [F::Stored; N] {
@@ -29,13 +29,13 @@ macro_rules! kernel {
     };
 }
 
-kernel!(Sum, 1, |a, b| lanes!(i in N => a[i] + b[i]));
-kernel!(Prod, 1, |a, b| lanes!(i in N => a[i] * b[i]));
-kernel!(Min, 1, |a, b| lanes!(i in N => a[i].least(b[i])));
-kernel!(Max, 1, |a, b| lanes!(i in N => -(-a[i]).least(-b[i])));
+kernel!(Sum { const IS_COMMON: bool = true; }, |a, b| lanes!(i in N => a[i] + b[i]));
+kernel!(Prod {}, |a, b| lanes!(i in N => a[i] * b[i]));
+kernel!(Min {}, |a, b| lanes!(i in N => a[i].least(b[i])));
+kernel!(Max {}, |a, b| lanes!(i in N => -(-a[i]).least(-b[i])));
 
 // Rust never fuses a product with a sum, so this rounds alike with and without FMA.
-kernel!(ComplexProd, 2, |a, b| {
+kernel!(ComplexProd { const PARTS: usize = 2; }, |a, b| {
     let mut product = a;
     for pair in 0..N / 2 {
         let (re, im) = F::lanes_of_pair::<N>(pair);

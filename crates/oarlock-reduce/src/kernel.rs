@@ -31,6 +31,12 @@ pub(crate) trait Kernel {
     /// Stored values per element.
     const PARTS: usize = 1;
 
+    /// False if no vector instruction does the work, so that blocks would only make the code long.
+    const USES_VECTORS: bool = true;
+
+    /// Whether training uses it enough to be worth a loop of its own for two sources.
+    const IS_COMMON: bool = false;
+
     /// Folds the `N` values at one offset of every source.
     fn fold<const N: usize>(isa: impl Isa, blocks: Blocks<Self::Stored, N>) -> [Self::Stored; N];
 }
@@ -102,18 +108,23 @@ impl<'a> Job<'a> {
     /// Runs a kernel in blocks of 128 bytes, then of 32, then of one element.
     #[inline(always)]
     pub(crate) fn run<K: Kernel>(&self, isa: impl Isa) {
-        match const { size_of::<K::Stored>() } {
-            1 => self.run_blocks::<K, 128, 32>(isa),
-            2 => self.run_blocks::<K, 64, 16>(isa),
-            4 => self.run_blocks::<K, 32, 8>(isa),
-            _ => self.run_blocks::<K, 16, 4>(isa),
+        if const { !K::USES_VECTORS } {
+            self.sweep::<K, 1>(isa, 0);
+        } else if const { size_of::<K::Stored>() == 1 } {
+            self.run_blocks::<K, 128, 32>(isa);
+        } else if const { size_of::<K::Stored>() == 2 } {
+            self.run_blocks::<K, 64, 16>(isa);
+        } else if const { size_of::<K::Stored>() == 4 } {
+            self.run_blocks::<K, 32, 8>(isa);
+        } else {
+            self.run_blocks::<K, 16, 4>(isa);
         }
     }
 
     #[inline(always)]
     fn run_blocks<K: Kernel, const LARGE: usize, const SMALL: usize>(self, isa: impl Isa) {
-        let offset = if self.sources.count == 2 {
-            // The commonest case gets a loop with no inner loop, and its pointers in registers.
+        let offset = if const { K::IS_COMMON } && self.sources.count == 2 {
+            // This loop has no inner loop, and keeps its pointers in registers.
             let pair = [self.sources.get(0), self.sources.get(1)];
             let sources = Sources { partials: self.sources.partials, ..Sources::of_inputs(&pair) };
             Job { sources, ..self }.sweep::<K, LARGE>(isa, 0)
@@ -129,7 +140,6 @@ impl<'a> Job<'a> {
     }
 
     /// Hints at the first lines of every span.
-    #[inline]
     pub(crate) fn prefetch_start(&self) {
         for offset in (0..self.len().min(AHEAD_BYTES) / 128).map(|block| 128 * block) {
             self.prefetch(offset);

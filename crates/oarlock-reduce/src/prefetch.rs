@@ -11,6 +11,9 @@ pub(crate) const LINE_BYTES: usize = 64;
 /// How far the hints run ahead of the work.
 pub(crate) const AHEAD_BYTES: usize = 2048;
 
+/// Work on fewer bytes is done before the hints could help.
+pub(crate) const WORTHWHILE_BYTES: usize = 256;
+
 #[derive(Clone, Copy)]
 pub(crate) enum Intent {
     Read,

@@ -5,7 +5,7 @@ use std::fmt;
 use oarlock_sys::Span;
 
 use crate::kernel::{Entry, Job};
-use crate::{DType, InstructionSet, Op, name};
+use crate::{DType, InstructionSet, Op, name, prefetch};
 
 /// Reduces one element type with one op, over a group of a given size.
 ///
@@ -83,11 +83,13 @@ impl Reducer {
         self.has_partials
     }
 
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     fn run(&self, job: &Job) {
         assert!(job.len() & usize::from(self.size_mask) == 0, "a span ends within an element");
-        job.prefetch_start();
+        if job.len() >= prefetch::WORTHWHILE_BYTES {
+            job.prefetch_start();
+        }
         // SAFETY: the entry came from an `InstructionSet`, which exists only if the CPU has it.
         unsafe { (self.entry)(job) }
     }

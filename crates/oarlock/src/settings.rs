@@ -10,6 +10,14 @@ use crate::{Builder, Error, Result, Transport};
 /// How far from `MASTER_PORT`, which the launcher itself holds, the ranks meet.
 const PORT_OFFSET: u16 = 123;
 
+/// The variables in which launchers give the rank and the size. One may run under a later one.
+const LAUNCHERS: [[&str; 2]; 3] = [
+    ["RANK", "WORLD_SIZE"],
+    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+    ["PMI_RANK", "PMI_SIZE"],
+];
+const SLURM: [&str; 2] = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"];
+
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 pub(crate) struct Settings {
@@ -69,8 +77,13 @@ impl Settings {
 }
 
 fn rank_and_size(builder: &Builder) -> Result<(usize, usize)> {
-    let rank = setting(builder.rank, "RANK", "a whole number from 0", parse)?;
-    let size = setting(builder.size, "WORLD_SIZE", "a whole number from 1", parse)?;
+    let is_set = |names: &[&str; 2]| names.iter().any(|name| variable(name).is_some());
+    // A batch script has a rank too, but only `srun` sets this size.
+    let slurm = variable(SLURM[1]).map(|_| SLURM);
+    let [rank_name, size_name] =
+        LAUNCHERS.into_iter().find(is_set).or(slurm).unwrap_or(LAUNCHERS[0]);
+    let rank = setting(builder.rank, rank_name, "a whole number from 0", parse)?;
+    let size = setting(builder.size, size_name, "a whole number from 1", parse)?;
     let why = match (rank, size) {
         (None, None | Some(1)) => return Ok((0, 1)),
         (_, Some(size)) if !(1..=RANKS_MAX).contains(&size) => {

@@ -62,6 +62,10 @@ impl Patience {
         let spin = Duration::from_micros(if is_crowded { 0 } else { 20 });
         Patience { spin, awake: spin }
     }
+
+    pub(crate) fn spins(self) -> bool {
+        !self.spin.is_zero()
+    }
 }
 
 /// The state of one thread's wait. It polls with [`look`](Self::look), and then calls `rest`.
@@ -95,7 +99,7 @@ impl<'a> Waiter<'a> {
             patience,
             deadline: limit.and_then(|limit| Instant::now().checked_add(limit)),
             polls: 0,
-            is_spinning: !patience.spin.is_zero(),
+            is_spinning: patience.spins(),
             blocked_since: None,
             last_tick: None,
             rings: None,
@@ -113,7 +117,7 @@ impl<'a> Waiter<'a> {
     pub(crate) fn rest(&mut self, progress: Progress) -> Rested {
         self.polls = self.polls.wrapping_add(1);
         if progress != Progress::Blocked {
-            self.is_spinning = !self.patience.spin.is_zero();
+            self.is_spinning = self.patience.spins();
             (self.blocked_since, self.rings, self.may_sleep) = (None, None, false);
         } else if self.is_spinning {
             hint::spin_loop();

@@ -7,6 +7,7 @@
 
 use oarlock_reduce::{Reducer, copy_together};
 
+use super::reduce::gather;
 use super::{Arena, ArenaRun, tuning};
 use crate::Error;
 use crate::call::{Collective, Kind, Pieces};
@@ -66,8 +67,7 @@ impl Arena {
         let chunk_bytes =
             if size == 2 { tuning::DIRECT_STEP_BYTES } else { tuning::GATHER_CHUNK_BYTES };
         for offset in (0..portion(me).len()).step_by(chunk_bytes) {
-            self.sources.clear();
-            self.sources.extend((0..size).map(|rank| portion(rank).window(offset, chunk_bytes)));
+            gather(&mut self.sources, |rank| portion(rank).window(offset, chunk_bytes));
             let mut others = self.slots.others().map(|rank| self.sources[rank]);
             let (own, next) = (self.sources[me], others.next().expect("an arena has two ranks"));
             reducer.fold_twice(&self.sources, own, next);

@@ -22,7 +22,7 @@ struct Layout {
 
 impl Arena {
     /// Takes a step and returns its note.
-    #[inline]
+    #[inline(always)]
     pub(super) fn exchange(&self, call: &Collective, run: &mut ArenaRun) -> Result<u64, Fault> {
         let (slots, me) = (&self.slots, self.slots.rank);
         let chunk_bytes = slots.cell_capacity;
@@ -67,7 +67,7 @@ impl Arena {
         Ok(note)
     }
 
-    #[inline]
+    #[inline(always)]
     fn layout(&self, note: u64) -> Layout {
         let (size, longest) = (self.slots.size, (note & !UNEVEN) as usize);
         let table_bytes = if note & UNEVEN == 0 { 0 } else { (8 * size).next_multiple_of(64) };
@@ -82,7 +82,7 @@ impl Arena {
 }
 
 impl Layout {
-    #[inline]
+    #[inline(always)]
     fn cell(&self, slot: Span, index: usize, len: usize) -> Span {
         slot.slice(self.table_bytes + index * self.cell_bytes, len)
     }

@@ -14,8 +14,8 @@ mod slots;
 mod spread;
 mod tuning;
 
-use std::io;
 use std::sync::{Arc, atomic};
+use std::{hint, io};
 
 use oarlock_link::{Host, Topics};
 use oarlock_reduce::Move;
@@ -24,7 +24,7 @@ use oarlock_sys::Span;
 use crate::call::{Collective, Fingerprint, Kind};
 use crate::operation::Fault;
 use crate::shared::Heap;
-use crate::wait::Progress;
+use crate::wait::{Patience, Progress};
 use peers::PeerBuffers;
 use slots::Slots;
 
@@ -35,6 +35,8 @@ pub(crate) struct Arena {
     /// The seats of the other ranks.
     others: Vec<usize>,
     slots: Slots,
+    /// How often a sprint looks for the other ranks.
+    spins: u32,
     heap: Arc<Heap>,
     peers: PeerBuffers,
     /// Kept between calls, so that a fold allocates nothing.
@@ -80,35 +82,65 @@ impl Arena {
         offset: u64,
         rank: usize,
         mut seats: Vec<usize>,
+        patience: Patience,
     ) -> io::Result<Arena> {
         let size = seats.len();
         seats.remove(rank);
         Ok(Arena {
             host: Arc::clone(host),
             others: seats,
+            spins: if patience.spins() { tuning::SPRINT_SPINS } else { 0 },
             slots: Slots::open(host.file(), offset, rank, size)?,
             heap: Arc::clone(heap),
             peers: PeerBuffers::new(host, size),
-            sources: Vec::with_capacity(size),
+            sources: vec![Span::EMPTY; size],
         })
     }
 
+    /// Takes a collective's first step, and its second if the others come within a moment. That is
+    /// all of a small call, in one straight line.
+    #[inline(always)]
+    pub(crate) fn sprint(
+        &mut self,
+        call: &Collective,
+        run: &mut ArenaRun,
+    ) -> Result<Progress, Fault> {
+        self.step(call, run)?;
+        for _ in 0..self.spins {
+            if self.is_round_complete(run) {
+                return self.step(call, run);
+            }
+            hint::spin_loop();
+        }
+        Ok(Progress::Moved)
+    }
+
     /// Takes the next step, if the round before it is complete.
-    #[inline]
     pub(crate) fn poll(
         &mut self,
         call: &Collective,
         run: &mut ArenaRun,
     ) -> Result<Progress, Fault> {
-        if run.step > 0 {
-            run.seen = self.slots.first_absent(run.seen);
-            if run.seen < self.slots.size {
-                return Ok(Progress::Blocked);
-            }
+        if run.step > 0 && !self.is_round_complete(run) {
+            return Ok(Progress::Blocked);
+        }
+        self.step(call, run)
+    }
+
+    #[inline(always)]
+    fn is_round_complete(&self, run: &mut ArenaRun) -> bool {
+        run.seen = self.slots.first_absent(run.seen);
+        run.seen == self.slots.size
+    }
+
+    #[inline(always)]
+    fn step(&mut self, call: &Collective, run: &mut ArenaRun) -> Result<Progress, Fault> {
+        let step = run.step;
+        if step > 0 {
             // Ringing takes a fence, which is cheap now that this rank's flag has been written.
             self.host.ring(&self.others, Topics::ARENA);
         }
-        if run.step == 1 && !self.slots.all_made(call.fingerprint) {
+        if step == 1 && !self.slots.all_made(call.fingerprint) {
             return Err(self.disagreement());
         }
         let note = match call.kind {
@@ -119,11 +151,11 @@ impl Arena {
             Kind::AllToAll | Kind::Scatter => self.exchange(call, run)?,
             _ => self.spread(call, run)?,
         };
-        if run.step > 0 && run.step == run.rounds {
+        if step > 0 && step == run.rounds {
             return Ok(Progress::Done);
         }
         self.slots.publish(call.fingerprint, note);
-        (run.step, run.seen) = (run.step + 1, 0);
+        (run.step, run.seen) = (step + 1, 0);
         Ok(Progress::Moved)
     }
 

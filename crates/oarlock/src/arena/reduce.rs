@@ -33,7 +33,7 @@ struct Cut<'a> {
 
 impl Arena {
     /// Takes a step and returns its note. `None` if the step must never be published.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reduce(
         &mut self,
         call: &Collective,
@@ -42,7 +42,11 @@ impl Arena {
         let reducer = call.reducer.as_ref().expect("a reduction has a reducer");
         let (rank, size) = (self.slots.rank, self.slots.size);
         let (input, output) = (call.input.part(0), call.output.part(0));
-        if call.kind == Kind::ReduceScatter {
+        if call.kind == Kind::ReduceScatter && call.input.longest() * size <= tuning::small_bytes(2)
+        {
+            self.reduce_parts(reducer, &call.input, output, run);
+            return Ok(Some(0));
+        } else if call.kind == Kind::ReduceScatter {
             let cut = self.cut(&call.input, None, output);
             return self.reduce_in_shares(call, reducer, &cut, run);
         }
@@ -56,7 +60,7 @@ impl Arena {
         self.reduce_in_shares(call, reducer, &cut, run)
     }
 
-    #[inline]
+    #[inline(always)]
     fn reduce_whole(&mut self, reducer: &Reducer, input: Span, output: Span, run: &mut ArenaRun) {
         let slots = &self.slots;
         if run.step == 0 {
@@ -65,13 +69,39 @@ impl Arena {
         } else if !output.is_empty() {
             let source =
                 |rank| if rank == slots.rank { input } else { slots.current(rank, input.len()) };
-            self.sources.clear();
-            self.sources.extend((0..slots.size).map(source));
-            reducer.fold(&self.sources, output);
+            reducer.fold(gather(&mut self.sources, source), output);
         }
     }
 
-    #[inline]
+    /// A small reduce-scatter, which needs no more than its one round.
+    #[inline(always)]
+    fn reduce_parts(
+        &mut self,
+        reducer: &Reducer,
+        input: &Pieces,
+        output: Span,
+        run: &mut ArenaRun,
+    ) {
+        let (slots, me, cell_bytes) = (&self.slots, self.slots.rank, input.longest());
+        let slot_bytes = (slots.size - 1) * cell_bytes;
+        if run.step == 0 {
+            run.rounds = 1;
+            for rank in slots.others() {
+                let (part, start) = (input.part(rank), slots.cell(me, rank) * cell_bytes);
+                copy_together([(slots.next(slot_bytes).slice(start, part.len()), part)]);
+            }
+        } else {
+            let cell = |rank| {
+                slots
+                    .current(rank, slot_bytes)
+                    .slice(slots.cell(rank, me) * cell_bytes, output.len())
+            };
+            let source = |rank| if rank == me { input.part(me) } else { cell(rank) };
+            reducer.fold(gather(&mut self.sources, source), output);
+        }
+    }
+
+    #[inline(always)]
     fn cut<'a>(
         &self,
         input: &'a Pieces,
@@ -86,6 +116,7 @@ impl Arena {
         Cut { input, collected, own_output, cell_bytes, slot_bytes, chunks, swap_mask }
     }
 
+    #[inline(never)]
     fn reduce_in_shares(
         &mut self,
         call: &Collective,
@@ -127,8 +158,7 @@ impl Arena {
                 own.len(),
             ),
         };
-        self.sources.clear();
-        self.sources.extend((0..slots.size).map(source));
+        gather(&mut self.sources, source);
         let output = cut.chunk(cut.own_output, chunk);
         if cut.collected.is_none() {
             return reducer.fold(&self.sources, output);
@@ -160,14 +190,23 @@ impl Arena {
     }
 }
 
+/// Lists each rank's source.
+#[inline(always)]
+pub(super) fn gather(sources: &mut [Span], source: impl Fn(usize) -> Span) -> &[Span] {
+    for (rank, span) in sources.iter_mut().enumerate() {
+        *span = source(rank);
+    }
+    sources
+}
+
 impl Cut<'_> {
-    #[inline]
+    #[inline(always)]
     fn chunk(&self, share: Span, chunk: usize) -> Span {
         share.window(chunk * self.cell_bytes, self.cell_bytes)
     }
 
     /// A cell of the slot that was filled in `step`.
-    #[inline]
+    #[inline(always)]
     fn cell(&self, slot: Span, index: usize, step: usize, len: usize) -> Span {
         slot.slice((index ^ (step & self.swap_mask)) * self.cell_bytes, len)
     }

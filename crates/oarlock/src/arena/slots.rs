@@ -58,58 +58,59 @@ impl Slots {
     }
 
     /// The payload of `len` bytes that this rank publishes next.
-    #[inline]
+    #[inline(always)]
     pub(super) fn next(&self, len: usize) -> Span {
         self.payload(self.rank, self.round + 1, len)
     }
 
     /// The payload of `len` bytes that a rank published in the current round.
-    #[inline]
+    #[inline(always)]
     pub(super) fn current(&self, rank: usize, len: usize) -> Span {
         self.payload(rank, self.round, len)
     }
 
     /// Begins a round. `note` is for the collective to use as it likes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn publish(&mut self, call: Fingerprint, note: u64) {
         self.round += 1;
         self.head(self.rank).publish(self.round, [call.word, call.bytes, note]);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_published(&self, rank: usize) -> bool {
         rank == self.rank || self.head(rank).holds(self.round)
     }
 
     /// The first rank from `rank` on that has not published the current round, or the size.
-    #[inline]
+    #[inline(always)]
     pub(super) fn first_absent(&self, rank: usize) -> usize {
         (rank..self.size).find(|&rank| !self.has_published(rank)).unwrap_or(self.size)
     }
 
     /// The other ranks, from this one's successor on, so that not all read one slot at once.
-    #[inline]
+    #[inline(always)]
     pub(super) fn others(&self) -> impl Iterator<Item = usize> + use<> {
-        (self.rank + 1..self.size).chain(0..self.rank)
+        let (rank, size) = (self.rank, self.size);
+        (rank + 1..rank + size).map(move |other| if other < size { other } else { other - size })
     }
 
     /// Which of its cells `sender` fills for `receiver`. Its own is the last.
-    #[inline]
+    #[inline(always)]
     pub(super) fn cell(&self, sender: usize, receiver: usize) -> usize {
         if receiver > sender { receiver - sender - 1 } else { receiver + self.size - sender - 1 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn all_made(&self, call: Fingerprint) -> bool {
         self.others().all(|rank| self.fingerprint(rank) == call)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn fingerprint(&self, rank: usize) -> Fingerprint {
         Fingerprint { word: self.head(rank).word(0), bytes: self.head(rank).word(1) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn note(&self, rank: usize) -> u64 {
         self.head(rank).word(2)
     }
@@ -118,7 +119,7 @@ impl Slots {
         self.abandoned().set();
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_abandoned(&self) -> bool {
         self.abandoned().is_set()
     }
@@ -130,17 +131,17 @@ impl Slots {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn abandoned(&self) -> Abandoned<'_> {
         Abandoned(&self.mapping.words::<1>(0)[0])
     }
 
-    #[inline]
+    #[inline(always)]
     fn head(&self, rank: usize) -> Head<'_> {
         Head(self.mapping.words(self.start(flags::slot(rank, self.round))))
     }
 
-    #[inline]
+    #[inline(always)]
     fn payload(&self, rank: usize, round: u64, len: usize) -> Span {
         // SAFETY: a step uses its spans at once, and the rounds make ranks take turns with them.
         let all = unsafe { self.mapping.span() };
@@ -151,7 +152,7 @@ impl Slots {
         slot.slice(HEAD_LINES_BYTES, len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(&self, slot: usize) -> usize {
         PAGE_BYTES + slot * self.stride
     }

@@ -11,7 +11,7 @@ use crate::operation::Fault;
 
 impl Arena {
     /// Takes a step and returns its note.
-    #[inline]
+    #[inline(always)]
     pub(super) fn spread(&self, call: &Collective, run: &mut ArenaRun) -> Result<u64, Fault> {
         let (slots, me) = (&self.slots, self.slots.rank);
         let given = match call.kind {

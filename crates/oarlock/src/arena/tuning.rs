@@ -17,6 +17,9 @@ pub(super) const GATHER_CHUNK_BYTES: usize = 64 * KIB;
 /// How much of its share a rank reduces in a step, when it needs no slot for that.
 pub(super) const DIRECT_STEP_BYTES: usize = 4 * KIB * KIB;
 
+/// Enough looks to last a few microseconds.
+pub(super) const SPRINT_SPINS: u32 = 64;
+
 /// The bytes that a slot holds: a whole number of cache lines for each rank.
 pub(super) fn slot_bytes(size: usize) -> usize {
     let wanted = STEP_BYTES.max(size * CELL_BYTES_MIN).min(ARENA_BYTES / 2 / size);

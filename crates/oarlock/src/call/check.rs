@@ -34,7 +34,7 @@ pub(crate) struct Checker {
 }
 
 impl Checker {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(call: Call, dtype: DType, rank: usize, size: usize) -> Result<Checked> {
         let of = |kind| Checker { kind, dtype, rank, size };
         let collective = match call {
@@ -66,7 +66,7 @@ impl Checker {
         collective.map(Checked::Collective)
     }
 
-    #[inline]
+    #[inline(always)]
     fn reduce(&self, input: Span, output: Option<Span>, root: usize, op: Op) -> Result<Collective> {
         self.check_rank("root", root)?;
         let bytes = input.len() as u64;
@@ -80,12 +80,13 @@ impl Checker {
         self.reducing(call, op)
     }
 
+    #[inline(always)]
     fn broadcast(&self, data: Span, root: usize) -> Result<Collective> {
         self.check_rank("root", root)?;
         Ok(self.finish(Pieces::NONE, Pieces::single(data), root, data.len() as u64))
     }
 
-    #[inline]
+    #[inline(always)]
     fn gather(
         &self,
         input: Span,
@@ -104,7 +105,7 @@ impl Checker {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn scatter(
         &self,
         input: Option<Parts>,
@@ -126,7 +127,7 @@ impl Checker {
 
     /// Checks a tensor with parts against the one that matches this rank's part of it. Also tells
     /// whether the two are the same memory.
-    #[inline]
+    #[inline(always)]
     fn parts_around(
         &self,
         own: Span,
@@ -167,6 +168,7 @@ impl Checker {
         Ok((pieces, part == own))
     }
 
+    #[inline(always)]
     fn all_to_all(&self, input: Parts, output: Parts) -> Result<Collective> {
         let (input, output) = (self.pieces(input, "input")?, self.pieces(output, "output")?);
         let (sent, received) = (input.part(self.rank), output.part(self.rank));
@@ -194,7 +196,7 @@ impl Checker {
         Ok(Checked::Message(Message { kind: self.kind, fingerprint, data, peer, tag }))
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(&self, input: Pieces, output: Pieces, root: usize, bytes: u64) -> Collective {
         let (kind, element_bytes) = (self.kind, self.element_bytes());
         let fingerprint = Fingerprint::new(kind, self.dtype, None, root, bytes);
@@ -210,7 +212,7 @@ impl Checker {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn reducing(&self, mut call: Collective, op: Op) -> Result<Collective> {
         let reducer = Reducer::new(self.dtype, op, self.size).map_err(|why| self.refuse(why))?;
         call.reducer = Some(reducer);
@@ -219,7 +221,7 @@ impl Checker {
         Ok(call)
     }
 
-    #[inline]
+    #[inline(always)]
     fn bytes_to_agree_on(&self, pieces: &Pieces) -> u64 {
         match pieces.common_len() {
             _ if self.kind.is_pairwise() => 0,
@@ -228,6 +230,7 @@ impl Checker {
         }
     }
 
+    #[inline(always)]
     fn pieces(&self, parts: Parts, name: &str) -> Result<Pieces> {
         let size = self.size;
         match parts {
@@ -266,7 +269,7 @@ impl Checker {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_rank(&self, name: &str, rank: usize) -> Result<()> {
         if rank < self.size {
             return Ok(());
@@ -274,7 +277,7 @@ impl Checker {
         Err(self.refuse(format_args!("{name} {rank} is no rank: use 0 to {}", self.size - 1)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_len(
         &self,
         name: impl Display,
@@ -292,7 +295,7 @@ impl Checker {
     }
 
     /// Checks that nothing written shares a byte with anything else.
-    #[inline]
+    #[inline(always)]
     fn check_apart(&self, read: &[Span], written: &[Span]) -> Result<()> {
         let is_apart = match written {
             [only] => !read.iter().any(|span| span.overlaps(*only)),
@@ -307,7 +310,7 @@ impl Checker {
         ))
     }
 
-    #[inline]
+    #[inline(always)]
     fn element_bytes(&self) -> usize {
         self.dtype.size().max(1)
     }

@@ -31,7 +31,7 @@ pub(crate) enum Pieces {
 
 impl Collective {
     /// What this rank sends to `peer` in a pairwise call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn outgoing(&self, peer: usize) -> Span {
         match self.kind {
             Kind::Gather if peer == self.root => self.input.part(0),
@@ -41,7 +41,7 @@ impl Collective {
     }
 
     /// What this rank fills from `peer` in a pairwise call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn incoming(&self, peer: usize) -> Span {
         match self.kind {
             Kind::Scatter if peer == self.root => self.output.part(0),
@@ -60,12 +60,12 @@ impl Collective {
 impl Pieces {
     pub(crate) const NONE: Pieces = Pieces::Even { whole: Span::EMPTY, part_bytes: 0 };
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn single(whole: Span) -> Pieces {
         Pieces::Even { whole, part_bytes: whole.len() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn part(&self, rank: usize) -> Span {
         match self {
             Pieces::Even { whole, part_bytes } => whole.window(rank * part_bytes, *part_bytes),
@@ -73,7 +73,7 @@ impl Pieces {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn longest(&self) -> usize {
         match self {
             Pieces::Even { part_bytes, .. } => *part_bytes,
@@ -82,7 +82,7 @@ impl Pieces {
     }
 
     /// The length of every part, if they have the same.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn common_len(&self) -> Option<usize> {
         match self {
             Pieces::Even { part_bytes, .. } => Some(*part_bytes),
@@ -93,7 +93,7 @@ impl Pieces {
     }
 
     /// All the memory, in as few spans as are at hand.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn spans(&self) -> &[Span] {
         match self {
             Pieces::Even { whole, .. } => std::slice::from_ref(whole),

@@ -121,7 +121,7 @@ impl Group {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn admit(&self, dtype: DType, call: Call) -> Result<Checked> {
         if self.party.job.generation.is_inherited() {
             return Err(Error::forked());
@@ -135,7 +135,7 @@ impl Group {
         self.board.failure.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn run_collective(&self, call: &Collective) -> Result<()> {
         if self.started_collectives.unfinished.load(Acquire) > 0 {
             self.finish_started_collectives();
@@ -149,20 +149,30 @@ impl Group {
             self.drive(None, |look| self.advance_current(turn, look));
         }
         self.check_health()?;
-        let mut task = CollectiveTask::begin(self, turn, call);
-        let mut outcome = Ok(());
-        self.drive(None, |look| done_if_failed(task.poll(self, turn, call, look), &mut outcome));
+        let outcome = match CollectiveTask::sprint(self, turn, call) {
+            Ok(None) => return Ok(()),
+            Ok(Some(task)) => self.finish(task, turn, call),
+            Err(error) => Err(error),
+        };
         drop(held);
         outcome.inspect_err(|_| self.close_if_released())
     }
 
+    #[inline(never)]
+    fn finish(&self, mut task: CollectiveTask, turn: &mut Turn, call: &Collective) -> Result<()> {
+        let mut outcome = Ok(());
+        self.drive(None, |look| done_if_failed(task.poll(self, turn, call, look), &mut outcome));
+        outcome
+    }
+
     /// `None` if it may be this very thread that has the turn.
-    #[inline]
+    #[inline(always)]
     fn take_turn(&self) -> Option<MutexGuard<'_, Turn>> {
         let wait = || (!self.party.job.is_within_a_wait()).then(|| lock(&self.turn));
         self.turn.try_lock().ok().or_else(wait)
     }
 
+    #[inline(never)]
     fn run_message(&self, message: Message) -> Result<usize> {
         let mut task = MessageTask::begin(self, message);
         let mut outcome = Ok(());
@@ -171,7 +181,7 @@ impl Group {
     }
 
     /// Polls on the caller's thread until that is done, or `limit` runs out.
-    #[inline]
+    #[inline(never)]
     fn drive(&self, limit: Option<Duration>, mut poll: impl FnMut(Look) -> Progress) {
         let job = &self.party.job;
         let mut waiter = Waiter::new(job.host.doorbell(), job.patience, limit);

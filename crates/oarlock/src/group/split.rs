@@ -47,7 +47,8 @@ impl Group {
         self.run(DType::U64, Call::AllReduce { input: span, output: span, op: Op::Max })?;
         if has_arena {
             let seats = self.party.members.iter().map(|&member| job.members[member].seat).collect();
-            let arena = Arena::open(&job.host, &job.heap, offset[0], self.rank(), seats);
+            let arena =
+                Arena::open(&job.host, &job.heap, offset[0], self.rank(), seats, job.patience);
             let arena = arena.map_err(|cause| Error::system("map shared memory", cause))?;
             lock(&self.turn).arena = Some(arena);
         }

@@ -60,6 +60,27 @@ impl CollectiveTask {
         CollectiveTask { path, vigil: Vigil::default() }
     }
 
+    /// Begins a blocking call, and returns its task unless it has already ended.
+    #[inline(always)]
+    pub(super) fn sprint(
+        group: &Group,
+        turn: &mut Turn,
+        call: &Collective,
+    ) -> Result<Option<CollectiveTask>> {
+        let Some(arena) = &mut turn.arena else { return Ok(Some(Self::begin(group, turn, call))) };
+        let mut run = ArenaRun::default();
+        let sprinted = arena.sprint(call, &mut run);
+        if let Ok(Progress::Done) = sprinted {
+            turn.calls += 1;
+            return Ok(None);
+        }
+        let task = CollectiveTask { path: Path::Arena(run), vigil: Vigil::default() };
+        match sprinted {
+            Ok(_) => Ok(Some(task)),
+            Err(fault) => Err(task.fail(group, turn, call, fault)),
+        }
+    }
+
     /// After an error, nothing uses the call's memory any more.
     #[inline]
     pub(super) fn poll(
@@ -76,9 +97,7 @@ impl CollectiveTask {
                 self.attend(group, turn, call)
             }
             Ok(progress) => Ok(progress),
-            Err(fault) => {
-                Err(self.give_up(group, turn, call, group.blame(self.subject(turn, call), fault)))
-            }
+            Err(fault) => Err(self.fail(group, turn, call, fault)),
         }
     }
 
@@ -124,7 +143,7 @@ impl CollectiveTask {
         match self.step(group, turn, call, Look::Quick) {
             Ok(Progress::Blocked) => Err(self.give_up(group, turn, call, verdict)),
             Ok(progress) => Ok(progress),
-            Err(fault) => Err(self.give_up(group, turn, call, group.blame(stall.subject, fault))),
+            Err(fault) => Err(self.fail(group, turn, call, fault)),
         }
     }
 
@@ -134,6 +153,11 @@ impl CollectiveTask {
             Path::Arena(_) => call.fingerprint,
         };
         Subject::Collective { number: turn.calls, fingerprint }
+    }
+
+    #[cold]
+    fn fail(&self, group: &Group, turn: &Turn, call: &Collective, fault: Fault) -> Error {
+        self.give_up(group, turn, call, group.blame(self.subject(turn, call), fault))
     }
 
     #[cold]

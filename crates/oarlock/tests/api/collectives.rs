@@ -115,10 +115,14 @@ fn split_orders_by_key_and_outlives_its_parent() {
 fn shared_and_ordinary_buffers_mix() {
     on_every_path(&[2, 3], |comm| {
         let (rank, size) = (comm.rank(), comm.size());
-        for (len, sharers) in LENGTHS.into_iter().flat_map(|len| [(len, 1), (len, size)]) {
-            let mut shared = comm.empty::<i32>(len + 3).unwrap();
+        for (len, sharers) in
+            LENGTHS.into_iter().flat_map(|len| [(len, 1), (len, size), (len * 5 + 1, size)])
+        {
+            // A buffer that does not begin a page can be read where it lies, but not lent.
+            let skip = if rank == 0 { len % 2 * 3 } else { 0 };
+            let mut shared = comm.empty::<i32>(skip + len).unwrap();
             let mut ordinary = vec![0; len];
-            let x = if rank < sharers { &mut shared[3..] } else { &mut ordinary[..] };
+            let x = if rank < sharers { &mut shared[skip..] } else { &mut ordinary[..] };
             x.copy_from_slice(&values(rank, len));
             let (part, total) = (len / size, sum(size, len));
             let mut out = vec![0; part];
