@@ -10,6 +10,7 @@ use pyo3::types::PyTuple;
 use crate::argument::{self, natural};
 use crate::operands::Access::{Read, Update, Write};
 use crate::operands::{Operands, Returned};
+use crate::shared::SharedBytes;
 use crate::{exit, interrupt, work};
 
 type Tensor<'py> = Bound<'py, PyAny>;
@@ -254,6 +255,23 @@ impl Communicator {
             part.set_timeout(timeout);
         }
         Ok(part.map(|core| Communicator::new(py, core)))
+    }
+
+    /// Returns a NumPy array in shared memory, which reductions within a host use where it lies.
+    /// This is a local call, and the array outlives the communicator.
+    #[pyo3(signature = (shape, dtype=None))]
+    fn empty<'py>(
+        this: &Bound<'py, Self>,
+        shape: &Bound<'py, PyAny>,
+        dtype: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let arguments = (this.getattr("_allocate")?, shape, dtype);
+        this.py().import("oarlock._shared")?.call_method1("empty", arguments)
+    }
+
+    fn _allocate(&self, py: Python<'_>, len: &Bound<'_, PyAny>) -> PyResult<SharedBytes> {
+        let len = argument::within(len, "no host has that many bytes")?;
+        interrupt::in_core(py, || self.core().empty(len)).map(SharedBytes)
     }
 
     /// Makes a communicator of `ranks`, in that order. Only they call it, with the same `name`.

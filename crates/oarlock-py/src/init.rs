@@ -17,11 +17,12 @@ use crate::{error, interrupt};
 /// Each option that is left out comes from the environment. With no launcher, the job is a group
 /// of one. `address` is "host:port", where rank 0 listens. In its place, `store` is an object
 /// that all ranks share, with `set(key, value)` and a `get(key)` that returns None for a missing
-/// key. `timeout` is in seconds. `ports` is a range, or a pair of the first and the last.
+/// key. `timeout` is in seconds. `ports` is a range, or a pair of the first and the last. With
+/// `reproducible`, the bits of a reduction don't depend on size, transport or placement.
 #[pyfunction]
 #[pyo3(signature = (
     *, rank=None, size=None, address=None, timeout=None, transport=None, secret=None, iface=None,
-    ports=None, store=None,
+    ports=None, reproducible=None, store=None,
 ))]
 #[expect(clippy::too_many_arguments, reason = "they are keywords")]
 pub fn init(
@@ -34,6 +35,7 @@ pub fn init(
     secret: Option<&str>,
     iface: Option<&str>,
     ports: Option<Bound<'_, PyAny>>,
+    reproducible: Option<bool>,
     store: Option<Bound<'_, PyAny>>,
 ) -> PyResult<Communicator> {
     let mut builder =
@@ -61,6 +63,9 @@ pub fn init(
     }
     if let Some(ports) = ports {
         builder = builder.ports(port_range(&ports)?);
+    }
+    if let Some(reproducible) = reproducible {
+        builder = builder.reproducible(reproducible);
     }
     if let Some(store) = store {
         builder = builder.store(Store::new(store)?);

@@ -10,6 +10,7 @@ mod exit;
 mod init;
 mod interrupt;
 mod operands;
+mod shared;
 mod tensor;
 mod work;
 

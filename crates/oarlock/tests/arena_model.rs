@@ -3,6 +3,8 @@
 //! The file that the product uses is compiled here with loom's atomics, and once more with each
 //! ordering weakened, to show that the model needs it.
 
+use std::sync::atomic::AtomicBool;
+
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::sync::atomic::{AtomicU64, Ordering};
@@ -41,44 +43,52 @@ macro_rules! flags_with {
             /// the model if a read and a write of a payload are not ordered.
             pub fn rounds(size: usize, rounds: u64) {
                 let mut model = loom::model::Builder::new();
-                model.preemption_bound = Some(if size == 2 { 4 } else { 1 });
+                model.preemption_bound = Some(4);
+                // Two ranks are searched to the end. Three have too many orders for that.
+                model.max_permutations = (size > 2).then_some(20_000);
+                let has_finished = std::sync::Arc::new(AtomicBool::new(false));
+                let finished = has_finished.clone();
                 model.check(move || {
-                    let slots: Arc<Vec<Slot>> =
-                        Arc::new((0..2 * size).map(|_| Slot::default()).collect());
-                    let spawn = |rank| {
+                    let slots = Arc::new(Vec::from_iter((0..2 * size).map(|_| Slot::default())));
+                    let run = |rank| {
                         let slots = Arc::clone(&slots);
-                        thread::spawn(move || {
-                            (1..=rounds).for_each(|round| take_part(&slots, rank, round))
-                        })
+                        move || (1..=rounds).all(|round| take_part(&slots, rank, round))
                     };
-                    let others: Vec<_> = (1..size).map(spawn).collect();
-                    (1..=rounds).for_each(|round| take_part(&slots, 0, round));
-                    others.into_iter().for_each(|rank| rank.join().unwrap());
+                    let others = Vec::from_iter((1..size).map(|rank| thread::spawn(run(rank))));
+                    finished.fetch_or(run(0)(), Ordering::Relaxed);
+                    others.into_iter().for_each(|rank| _ = rank.join().unwrap());
                 });
+                assert!(has_finished.load(Ordering::Relaxed), "no order got through all rounds");
             }
 
-            fn take_part(slots: &[Slot], rank: usize, round: u64) {
+            /// False if the rank gave up waiting: two that spin could keep a third out for ever.
+            fn take_part(slots: &[Slot], rank: usize, round: u64) -> bool {
                 let size = slots.len() / 2;
-                let head = |rank| flags::Head(&slots[flags::slot(rank, round)].head);
-                let payloads = |rank| {
-                    [
-                        &slots[flags::slot(rank, round)].beside_head,
-                        &slots[flags::body(rank, round, size)].body,
-                    ]
-                };
+                let slot = |rank| &slots[flags::slot(rank, round)];
+                let body = |rank| &slots[flags::body(rank, round, size)].body;
+                let head = |rank| flags::Head(&slot(rank).head);
                 let value = |rank| 100 * round + rank as u64;
-                payloads(rank).into_iter().for_each(|payload| payload.set(value(rank)));
+                slot(rank).beside_head.set(value(rank));
+                body(rank).set(value(rank));
                 head(rank).publish(round, [value(rank); 3]);
+
                 let others = || (0..size).filter(|&other| other != rank);
-                for other in others() {
-                    while !head(other).holds(round) {
+                let look = |other| {
+                    let holds = head(other).holds(round);
+                    if !holds {
                         thread::yield_now();
                     }
+                    holds
+                };
+                if !others().all(|other| (0..3).any(|_| look(other))) {
+                    return false;
                 }
                 for other in others() {
-                    assert_eq!(payloads(other).map(Payload::get), [value(other); 2]);
+                    let payloads = [slot(other).beside_head.get(), body(other).get()];
+                    assert_eq!(payloads, [value(other); 2]);
                     assert_eq!(head(other).word(2), value(other));
                 }
+                true
             }
 
             /// A rank gives up and reuses its buffer while another reads it.
