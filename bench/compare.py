@@ -17,7 +17,7 @@ from comparison.scenarios import Scenario, against_mpi
 from comparison.shell import Unavailable, say
 
 SIZES = [64 << shift for shift in range(0, 21, 4)]
-FULL = Effort(rounds=3, seconds=0.06, sizes=SIZES, tune=True)
+FULL = Effort(rounds=5, seconds=0.06, sizes=SIZES, tune=True)
 QUICK = Effort(rounds=1, seconds=0.03, sizes=SIZES[:-1], tune=False)
 
 SCENARIOS = {
@@ -33,6 +33,7 @@ SCENARIOS = {
     "hosts": Scenario("2 hosts of 2 ranks, 1 Gbit/s link", hosts.two_hosts, (OPEN_MPI, IPERF3)),
     "pytorch_peers": Scenario("Gloo and DeepSpeed", scenarios.pytorch_peers, (DEEPSPEED,)),
     "halves": Scenario("16-bit floats, for the same bytes", scenarios.halves),
+    "reproducible": Scenario("Reproducible mode, 4 ranks over TCP", scenarios.reproducible),
     "python": Scenario(
         "A call from Python", scenarios.python_call, (MPI4PY, OPEN_MPI, MPICH, INTEL_MPI)
     ),

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from . import entrants, install, tables
 from .entrants import Job
-from .race import Effort, Race, Results
-from .shell import Unavailable, run
+from .race import Effort, Entrant, Race, Results
+from .shell import env
 
 MPIS = {
     "Open MPI": entrants.open_mpi,
@@ -33,9 +33,6 @@ def against_mpi(title: str, job: Job, *flags: str) -> Scenario:
     names = [package.name for package in packages]
 
     def compare(effort: Effort) -> Report:
-        known = run((install.oarlock(), "bench", "--help"))
-        if unknown := [flag for flag in flags if flag not in known]:
-            raise Unavailable(f"`oarlock bench` has no `{unknown[0]}`")
         race = Race(effort)
         race.enter(entrants.oarlock(job, *flags))
         for name in names:
@@ -72,6 +69,18 @@ def halves(effort: Effort) -> Report:
         for dtype in ("bfloat16", "float16")
     }
     return tables.times(results, costs), results
+
+
+def reproducible(effort: Effort) -> Report:
+    """Within a host the mode changes nothing, and with 2 ranks little, so this is 4 over TCP."""
+    race = Race(effort)
+    for usual in entrants.oarlock(Job(ranks=4, tcp=True)):
+        command = (*env({"OARLOCK_REPRODUCIBLE": 1}), *usual.command)
+        race.enter([usual])
+        race.enter([Entrant("oarlock, reproducible", command)])
+    results = race.run()
+    cost = tables.ratios(results, ["oarlock, reproducible"], "oarlock")
+    return tables.times(results, {"Reproducible time / usual time": cost}), results
 
 
 def python_call(effort: Effort) -> Report:

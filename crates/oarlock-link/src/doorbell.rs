@@ -62,7 +62,14 @@ impl Doorbell<'_> {
 
     #[inline]
     pub(crate) fn ring_after_fence(self, topics: Topics) {
-        if self.wanted.load(Relaxed) & topics.0 != 0 && self.wanted.swap(0, Acquire) != 0 {
+        if self.wanted.load(Relaxed) & topics.0 != 0 {
+            self.wake();
+        }
+    }
+
+    #[cold]
+    fn wake(self) {
+        if self.wanted.swap(0, Acquire) != 0 {
             self.rings.fetch_add(1, Release);
             futex::wake_all(self.rings);
         }

@@ -50,7 +50,9 @@ impl Host {
     #[inline]
     pub fn ring(&self, seats: &[usize], topics: Topics) {
         fence(SeqCst);
-        seats.iter().for_each(|&seat| self.doorbell_of(seat).ring_after_fence(topics));
+        for &seat in seats {
+            self.doorbell_of(seat).ring_after_fence(topics);
+        }
     }
 
     #[inline]

@@ -91,6 +91,10 @@ impl Wire {
 
 impl Tcp {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if self.unread.is_empty() && into.len() <= READ_AHEAD_BYTES / 4 {
+            // A plain receive is the cheapest system call, and most of these find nothing.
+            self.unread = 0..or_closed(self.socket.read(&mut self.ahead)?)?;
+        }
         if !self.unread.is_empty() {
             let len = (&self.ahead[self.unread.clone()]).read(into)?;
             self.unread.start += len;
@@ -98,12 +102,14 @@ impl Tcp {
         }
         let wanted = into.len();
         let len = self.socket.read_vectored(&mut [into, &mut self.ahead].map(IoSliceMut::new))?;
-        if len == 0 {
-            return Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed"));
-        }
-        self.unread = 0..len.saturating_sub(wanted);
+        self.unread = 0..or_closed(len)?.saturating_sub(wanted);
         Ok(len.min(wanted))
     }
+}
+
+fn or_closed(len: usize) -> io::Result<usize> {
+    let closed = || io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed");
+    if len == 0 { Err(closed()) } else { Ok(len) }
 }
 
 fn or_later(outcome: io::Result<usize>) -> io::Result<usize> {

@@ -18,7 +18,7 @@ pub struct Transport {
 
 /// Between hosts. A host's ranks share the bandwidth.
 pub const NETWORK: Transport =
-    Transport { latency_us: 20.0, message_us: 5.0, bytes_per_us: 2_000.0 };
+    Transport { latency_us: 20.0, message_us: 10.0, bytes_per_us: 2_000.0 };
 
 /// Between the ranks of a host.
 pub const PIPE: Transport = Transport { latency_us: 0.3, message_us: 0.1, bytes_per_us: 8_000.0 };

@@ -3,7 +3,7 @@
 use oarlock_sys::Span;
 
 use crate::InstructionSet;
-use crate::prefetch::{self, AHEAD_BYTES, Intent, LINE_BYTES, WORTHWHILE_BYTES};
+use crate::prefetch::{self, AHEAD_BYTES, Intent, LINE_BYTES};
 
 const TOGETHER_MAX: usize = 3;
 
@@ -16,7 +16,7 @@ pub type Move = (Span, Span);
 #[track_caller]
 pub fn copy_together<const N: usize>(moves: [Move; N]) {
     const { assert!(N <= TOGETHER_MAX) };
-    if moves.iter().all(|(into, _)| into.len() < WORTHWHILE_BYTES) {
+    if moves.iter().all(|(into, _)| into.len() < AHEAD_BYTES) {
         for (into, from) in moves {
             if !into.is_empty() {
                 into.copy_from(from);

@@ -141,8 +141,13 @@ impl<'a> Job<'a> {
 
     /// Hints at the first lines of every span.
     pub(crate) fn prefetch_start(&self) {
-        for offset in (0..self.len().min(AHEAD_BYTES) / 128).map(|block| 128 * block) {
-            self.prefetch(offset);
+        for span in self.also.into_iter().chain([self.into]) {
+            prefetch::start(span, Intent::Write);
+        }
+        for span in (0..self.sources.count).map(|source| self.sources.get(source)) {
+            if span != self.into && Some(span) != self.also {
+                prefetch::start(span, Intent::Read);
+            }
         }
     }
 

@@ -8,11 +8,8 @@ use oarlock_sys::Span;
 
 pub(crate) const LINE_BYTES: usize = 64;
 
-/// How far the hints run ahead of the work.
+/// How far the hints run ahead of the work. Work on fewer bytes is done before they could help.
 pub(crate) const AHEAD_BYTES: usize = 2048;
-
-/// Work on fewer bytes is done before the hints could help.
-pub(crate) const WORTHWHILE_BYTES: usize = 256;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Intent {
@@ -48,9 +45,11 @@ pub(crate) fn line(span: Span, offset: usize, intent: Intent) {
 }
 
 /// Hints at the first lines of a span, which the hints that run ahead never reach.
-#[inline]
+#[inline(always)]
 pub(crate) fn start(span: Span, intent: Intent) {
-    for offset in (0..span.len().min(AHEAD_BYTES)).step_by(LINE_BYTES) {
-        line(span, offset, intent);
+    if span.len() >= AHEAD_BYTES {
+        for index in 0..AHEAD_BYTES / LINE_BYTES {
+            line(span, index * LINE_BYTES, intent);
+        }
     }
 }

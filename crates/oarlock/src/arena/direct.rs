@@ -21,8 +21,7 @@ impl Arena {
     pub(super) fn offer_input(&mut self, call: &Collective, run: &mut ArenaRun) -> u64 {
         self.peers.clear();
         let Pieces::Even { whole, .. } = call.input else { return 0 };
-        let is_worth_it = whole.len() > tuning::small_bytes(2);
-        let Some(place) = is_worth_it.then(|| self.heap.locate(whole)).flatten() else { return 0 };
+        let Some(place) = self.heap.locate(whole) else { return 0 };
         self.peers.keep_own(self.slots.rank, whole);
         run.has_lent = call.kind == Kind::AllReduce && call.in_place && place.has_own_pages;
         if run.has_lent { place.offset | LENT } else { place.offset }

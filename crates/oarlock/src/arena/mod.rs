@@ -11,6 +11,7 @@ mod flags;
 mod peers;
 mod reduce;
 mod slots;
+mod small;
 mod spread;
 mod tuning;
 
@@ -37,6 +38,8 @@ pub(crate) struct Arena {
     slots: Slots,
     /// How often a sprint looks for the other ranks.
     spins: u32,
+    whole_bytes_max: usize,
+    part_bytes_max: usize,
     heap: Arc<Heap>,
     peers: PeerBuffers,
     /// Kept between calls, so that a fold allocates nothing.
@@ -89,6 +92,8 @@ impl Arena {
         Ok(Arena {
             host: Arc::clone(host),
             others: seats,
+            whole_bytes_max: tuning::whole_bytes_max(size),
+            part_bytes_max: tuning::part_bytes_max(size),
             spins: if patience.spins() { tuning::SPRINT_SPINS } else { 0 },
             slots: Slots::open(host.file(), offset, rank, size)?,
             heap: Arc::clone(heap),
@@ -97,25 +102,43 @@ impl Arena {
         })
     }
 
-    /// Takes a collective's first step, and its second if the others come within a moment. That is
-    /// all of a small call, in one straight line.
+    /// Begins a collective, and goes on for as long as the others keep up. A small one then ends
+    /// in one straight line. Any fault is left for `poll` to find again.
     #[inline(always)]
-    pub(crate) fn sprint(
-        &mut self,
-        call: &Collective,
-        run: &mut ArenaRun,
-    ) -> Result<Progress, Fault> {
-        self.step(call, run)?;
+    pub(crate) fn sprint(&mut self, call: &Collective, run: &mut ArenaRun) -> bool {
+        let Some(small) = self.as_small(call) else { return self.sprint_in_steps(call, run) };
+        self.give_small(call, small);
+        run.step = 1;
+        self.await_round(run)
+            && self.slots.all_made(call.fingerprint)
+            && self.take_small(call, small)
+    }
+
+    #[inline(never)]
+    fn sprint_in_steps(&mut self, call: &Collective, run: &mut ArenaRun) -> bool {
+        for _ in 0..tuning::SPRINT_STEPS {
+            match self.step(call, run) {
+                Ok(Progress::Moved) if self.await_round(run) => {}
+                outcome => return matches!(outcome, Ok(Progress::Done)),
+            }
+        }
+        false
+    }
+
+    /// Spins for a moment, and returns whether the round is complete.
+    #[inline(always)]
+    fn await_round(&self, run: &mut ArenaRun) -> bool {
         for _ in 0..self.spins {
             if self.is_round_complete(run) {
-                return self.step(call, run);
+                return true;
             }
             hint::spin_loop();
         }
-        Ok(Progress::Moved)
+        false
     }
 
     /// Takes the next step, if the round before it is complete.
+    #[inline]
     pub(crate) fn poll(
         &mut self,
         call: &Collective,
@@ -127,21 +150,32 @@ impl Arena {
         self.step(call, run)
     }
 
+    /// If it is, this also wakes the ranks that sleep on it.
     #[inline(always)]
     fn is_round_complete(&self, run: &mut ArenaRun) -> bool {
         run.seen = self.slots.first_absent(run.seen);
-        run.seen == self.slots.size
-    }
-
-    #[inline(always)]
-    fn step(&mut self, call: &Collective, run: &mut ArenaRun) -> Result<Progress, Fault> {
-        let step = run.step;
-        if step > 0 {
+        let is_complete = run.seen == self.slots.size;
+        if is_complete {
             // Ringing takes a fence, which is cheap now that this rank's flag has been written.
             self.host.ring(&self.others, Topics::ARENA);
         }
+        is_complete
+    }
+
+    #[inline(never)]
+    fn step(&mut self, call: &Collective, run: &mut ArenaRun) -> Result<Progress, Fault> {
+        let step = run.step;
         if step == 1 && !self.slots.all_made(call.fingerprint) {
             return Err(self.disagreement());
+        }
+        match self.as_small(call) {
+            Some(small) if step == 0 => {
+                self.give_small(call, small);
+                run.step = 1;
+                return Ok(Progress::Moved);
+            }
+            Some(small) if step == 1 && self.take_small(call, small) => return Ok(Progress::Done),
+            _ => {}
         }
         let note = match call.kind {
             Kind::AllReduce | Kind::Reduce | Kind::ReduceScatter => match self.reduce(call, run)? {

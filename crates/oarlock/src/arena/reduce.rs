@@ -1,8 +1,6 @@
 //! All-reduce, reduce and reduce-scatter.
 //!
-//! A small tensor takes one round: each rank publishes all of it, and folds all ranks'.
-//!
-//! A large one is cut into a *share* for each rank, and each share into *chunks*. A slot has a
+//! A tensor that is not small is cut into a *share* for each rank, and each share into *chunks*. A slot has a
 //! *cell* for each rank. In step t a rank
 //! - folds chunk t - 1 of its own share, into its output and into a cell, in one pass,
 //! - collects the others' results for chunk t - 2, and
@@ -13,7 +11,7 @@
 use oarlock_reduce::{Reducer, copy_together};
 use oarlock_sys::Span;
 
-use super::{Arena, ArenaRun, NO_MOVE, tuning};
+use super::{Arena, ArenaRun, NO_MOVE};
 use crate::call::{Collective, Kind, Pieces};
 use crate::operation::Fault;
 
@@ -42,63 +40,14 @@ impl Arena {
         let reducer = call.reducer.as_ref().expect("a reduction has a reducer");
         let (rank, size) = (self.slots.rank, self.slots.size);
         let (input, output) = (call.input.part(0), call.output.part(0));
-        if call.kind == Kind::ReduceScatter && call.input.longest() * size <= tuning::small_bytes(2)
-        {
-            self.reduce_parts(reducer, &call.input, output, run);
-            return Ok(Some(0));
-        } else if call.kind == Kind::ReduceScatter {
+        if call.kind == Kind::ReduceScatter {
             let cut = self.cut(&call.input, None, output);
             return self.reduce_in_shares(call, reducer, &cut, run);
-        }
-        if input.len() <= tuning::small_bytes(size) {
-            self.reduce_whole(reducer, input, output, run);
-            return Ok(Some(0));
         }
         let part_bytes = input.len().div_ceil(size).next_multiple_of(64);
         let [input, output] = [input, output].map(|whole| Pieces::Even { whole, part_bytes });
         let cut = self.cut(&input, Some(&output), output.part(rank));
         self.reduce_in_shares(call, reducer, &cut, run)
-    }
-
-    #[inline(always)]
-    fn reduce_whole(&mut self, reducer: &Reducer, input: Span, output: Span, run: &mut ArenaRun) {
-        let slots = &self.slots;
-        if run.step == 0 {
-            run.rounds = 1;
-            copy_together([(slots.next(input.len()), input)]);
-        } else if !output.is_empty() {
-            let source =
-                |rank| if rank == slots.rank { input } else { slots.current(rank, input.len()) };
-            reducer.fold(gather(&mut self.sources, source), output);
-        }
-    }
-
-    /// A small reduce-scatter, which needs no more than its one round.
-    #[inline(always)]
-    fn reduce_parts(
-        &mut self,
-        reducer: &Reducer,
-        input: &Pieces,
-        output: Span,
-        run: &mut ArenaRun,
-    ) {
-        let (slots, me, cell_bytes) = (&self.slots, self.slots.rank, input.longest());
-        let slot_bytes = (slots.size - 1) * cell_bytes;
-        if run.step == 0 {
-            run.rounds = 1;
-            for rank in slots.others() {
-                let (part, start) = (input.part(rank), slots.cell(me, rank) * cell_bytes);
-                copy_together([(slots.next(slot_bytes).slice(start, part.len()), part)]);
-            }
-        } else {
-            let cell = |rank| {
-                slots
-                    .current(rank, slot_bytes)
-                    .slice(slots.cell(rank, me) * cell_bytes, output.len())
-            };
-            let source = |rank| if rank == me { input.part(me) } else { cell(rank) };
-            reducer.fold(gather(&mut self.sources, source), output);
-        }
     }
 
     #[inline(always)]
@@ -116,7 +65,6 @@ impl Arena {
         Cut { input, collected, own_output, cell_bytes, slot_bytes, chunks, swap_mask }
     }
 
-    #[inline(never)]
     fn reduce_in_shares(
         &mut self,
         call: &Collective,

@@ -21,7 +21,8 @@ const HEAD_LINES_BYTES: usize = 128;
 pub(super) struct Slots {
     mapping: Mapping,
     offset: u64,
-    stride: usize,
+    /// For even and for odd rounds, each rank's slot.
+    places: [Box<[Place]>; 2],
     /// The last round that this rank has published.
     round: u64,
     pub(super) rank: usize,
@@ -30,6 +31,13 @@ pub(super) struct Slots {
     pub(super) capacity: usize,
     /// The longest payload that there is room for once per rank.
     pub(super) cell_capacity: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    head_offset: usize,
+    beside_head: Span,
+    body: Span,
 }
 
 impl Slots {
@@ -45,10 +53,22 @@ impl Slots {
     ) -> io::Result<Slots> {
         let mapping = file.map(offset, Slots::bytes(size))?;
         let (stride, capacity) = (stride(size), tuning::slot_bytes(size));
+        // SAFETY: the spans end with the mapping, and the rounds make ranks take turns with them.
+        let all = unsafe { mapping.span() };
+        let start = |slot| PAGE_BYTES + slot * stride;
+        let place = |rank, round| {
+            let (head, body) = (flags::slot(rank, round), flags::body(rank, round, size));
+            Place {
+                head_offset: start(head),
+                beside_head: all.slice(start(head) + HEAD_BYTES, HEAD_LINES_BYTES - HEAD_BYTES),
+                body: all.slice(start(body) + HEAD_LINES_BYTES, stride - HEAD_LINES_BYTES),
+            }
+        };
+        let places = [0, 1].map(|round| (0..size).map(|rank| place(rank, round)).collect());
         Ok(Slots {
             mapping,
             offset,
-            stride,
+            places,
             round: 0,
             rank,
             size,
@@ -83,8 +103,11 @@ impl Slots {
 
     /// The first rank from `rank` on that has not published the current round, or the size.
     #[inline(always)]
-    pub(super) fn first_absent(&self, rank: usize) -> usize {
-        (rank..self.size).find(|&rank| !self.has_published(rank)).unwrap_or(self.size)
+    pub(super) fn first_absent(&self, mut rank: usize) -> usize {
+        while rank < self.size && self.has_published(rank) {
+            rank += 1;
+        }
+        rank
     }
 
     /// The other ranks, from this one's successor on, so that not all read one slot at once.
@@ -102,7 +125,11 @@ impl Slots {
 
     #[inline(always)]
     pub(super) fn all_made(&self, call: Fingerprint) -> bool {
-        self.others().all(|rank| self.fingerprint(rank) == call)
+        let mut is_same = true;
+        for rank in self.others() {
+            is_same &= self.fingerprint(rank) == call;
+        }
+        is_same
     }
 
     #[inline(always)]
@@ -138,23 +165,13 @@ impl Slots {
 
     #[inline(always)]
     fn head(&self, rank: usize) -> Head<'_> {
-        Head(self.mapping.words(self.start(flags::slot(rank, self.round))))
+        Head(self.mapping.words(self.places[self.round as usize & 1][rank].head_offset))
     }
 
     #[inline(always)]
     fn payload(&self, rank: usize, round: u64, len: usize) -> Span {
-        // SAFETY: a step uses its spans at once, and the rounds make ranks take turns with them.
-        let all = unsafe { self.mapping.span() };
-        if len <= HEAD_LINES_BYTES - HEAD_BYTES {
-            return all.slice(self.start(flags::slot(rank, round)) + HEAD_BYTES, len);
-        }
-        let slot = all.slice(self.start(flags::body(rank, round, self.size)), self.stride);
-        slot.slice(HEAD_LINES_BYTES, len)
-    }
-
-    #[inline(always)]
-    fn start(&self, slot: usize) -> usize {
-        PAGE_BYTES + slot * self.stride
+        let Place { beside_head, body, .. } = &self.places[round as usize & 1][rank];
+        if len <= beside_head.len() { beside_head } else { body }.slice(0, len)
     }
 }
 

@@ -17,6 +17,9 @@ pub(super) const GATHER_CHUNK_BYTES: usize = 64 * KIB;
 /// How much of its share a rank reduces in a step, when it needs no slot for that.
 pub(super) const DIRECT_STEP_BYTES: usize = 4 * KIB * KIB;
 
+/// The steps that a blocking call takes before it settles down to wait in earnest.
+pub(super) const SPRINT_STEPS: usize = 8;
+
 /// Enough looks to last a few microseconds.
 pub(super) const SPRINT_SPINS: u32 = 64;
 
@@ -26,14 +29,18 @@ pub(super) fn slot_bytes(size: usize) -> usize {
     (wanted / size / 64).max(1) * 64 * size
 }
 
-/// The longest tensor that every rank reduces in full, in one round.
-#[inline]
-pub(super) fn small_bytes(size: usize) -> usize {
-    if size == 2 { 8 * KIB } else { 8 * KIB / size }
+/// The longest tensor that every rank of an all-reduce folds in full, in one round.
+pub(super) fn whole_bytes_max(size: usize) -> usize {
+    if size == 2 { 8 * KIB } else { 16 * KIB / size }
+}
+
+/// The longest part that any other call moves without overlapping its copies.
+pub(super) fn part_bytes_max(size: usize) -> usize {
+    (slot_bytes(size) / size).min(16 * KIB)
 }
 
 /// How much of a broadcast moves in a step. The others wait while the root fills the first.
 #[inline]
 pub(super) fn broadcast_chunk_bytes(len: usize) -> usize {
-    (len / 8).next_power_of_two().clamp(8 * KIB, 64 * KIB)
+    (len / 8).next_power_of_two().clamp(16 * KIB, 128 * KIB)
 }

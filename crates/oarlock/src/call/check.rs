@@ -177,7 +177,10 @@ impl Checker {
             let (input, output) = (input.part(rank), output.part(rank));
             input == output || input.is_empty() && output.is_empty()
         };
-        let in_place = (0..self.size).all(is_same);
+        let in_place = match (&input, &output) {
+            (Pieces::Even { whole, .. }, Pieces::Even { whole: other, .. }) => whole == other,
+            _ => (0..self.size).all(is_same),
+        };
         self.check_apart(if in_place { &[] } else { input.spans() }, output.spans())?;
         Ok(Collective { in_place, ..self.finish(input, output, 0, 0) })
     }
@@ -234,8 +237,8 @@ impl Checker {
     fn pieces(&self, parts: Parts, name: &str) -> Result<Pieces> {
         let size = self.size;
         match parts {
-            Parts::Even(whole) if whole.len().is_multiple_of(size * self.element_bytes()) => {
-                Ok(Pieces::Even { whole, part_bytes: whole.len() / size })
+            Parts::Even(whole) if divide(whole.len(), size * self.element_bytes()).1 == 0 => {
+                Ok(Pieces::Even { whole, part_bytes: divide(whole.len(), size).0 })
             }
             Parts::Even(whole) => Err(self.refuse(format_args!(
                 "the {name}'s {} elements don't divide among {size} ranks: pass counts for uneven parts",
@@ -322,6 +325,16 @@ impl Checker {
     #[cold]
     fn refuse(&self, why: impl Display) -> Error {
         Error::argument(format!("{}: {why}", self.kind.name()))
+    }
+}
+
+/// The quotient and the remainder. A shift, where one will do, is many times faster.
+#[inline(always)]
+fn divide(len: usize, by: usize) -> (usize, usize) {
+    if by & (by - 1) == 0 {
+        (len >> by.trailing_zeros(), len & (by - 1))
+    } else {
+        (len / by, len % by)
     }
 }
 

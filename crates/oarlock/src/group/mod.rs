@@ -149,11 +149,8 @@ impl Group {
             self.drive(None, |look| self.advance_current(turn, look));
         }
         self.check_health()?;
-        let outcome = match CollectiveTask::sprint(self, turn, call) {
-            Ok(None) => return Ok(()),
-            Ok(Some(task)) => self.finish(task, turn, call),
-            Err(error) => Err(error),
-        };
+        let Some(task) = CollectiveTask::sprint(self, turn, call) else { return Ok(()) };
+        let outcome = self.finish(task, turn, call);
         drop(held);
         outcome.inspect_err(|_| self.close_if_released())
     }

@@ -62,23 +62,14 @@ impl CollectiveTask {
 
     /// Begins a blocking call, and returns its task unless it has already ended.
     #[inline(always)]
-    pub(super) fn sprint(
-        group: &Group,
-        turn: &mut Turn,
-        call: &Collective,
-    ) -> Result<Option<CollectiveTask>> {
-        let Some(arena) = &mut turn.arena else { return Ok(Some(Self::begin(group, turn, call))) };
+    pub(super) fn sprint(group: &Group, turn: &mut Turn, call: &Collective) -> Option<Self> {
+        let Some(arena) = &mut turn.arena else { return Some(Self::begin(group, turn, call)) };
         let mut run = ArenaRun::default();
-        let sprinted = arena.sprint(call, &mut run);
-        if let Ok(Progress::Done) = sprinted {
+        if arena.sprint(call, &mut run) {
             turn.calls += 1;
-            return Ok(None);
+            return None;
         }
-        let task = CollectiveTask { path: Path::Arena(run), vigil: Vigil::default() };
-        match sprinted {
-            Ok(_) => Ok(Some(task)),
-            Err(fault) => Err(task.fail(group, turn, call, fault)),
-        }
+        Some(CollectiveTask { path: Path::Arena(run), vigil: Vigil::default() })
     }
 
     /// After an error, nothing uses the call's memory any more.

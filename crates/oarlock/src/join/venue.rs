@@ -48,11 +48,9 @@ impl<'a> Venue<'a> {
     }
 
     pub(super) fn credentials(&self) -> Credentials {
-        let nonce = self.ticket.as_ref().map_or([0; 16], |ticket| ticket.nonce);
-        Credentials::new(
-            &[self.settings.job_id.as_bytes(), &nonce].concat(),
-            self.secret().as_bytes(),
-        )
+        // A ticket names its meeting better than a launcher can: hosts may count restarts apart.
+        let job = self.ticket.as_ref().map_or(self.settings.job_id.as_bytes(), |it| &it.nonce);
+        Credentials::new(job, self.secret().as_bytes())
     }
 
     /// "at node0:29400"

@@ -1,6 +1,6 @@
 //! Running a collective's plan over links.
 
-use std::collections::VecDeque;
+use std::sync::Arc;
 
 use oarlock_link::{Channel, Stamp, Transfer};
 use oarlock_plan::{self as plan, Algorithm, Buffer, Counts, Fold, Plan, Region, Request, Step};
@@ -16,10 +16,12 @@ use crate::wait::{Look, Progress};
 pub(crate) struct Scratch {
     bytes: Vec<u8>,
     operands: Vec<(Span, usize)>,
+    /// The last call's plan and its first steps. Making them is a tenth of a small call's time.
+    last: Option<(Request, Arc<Plan>, Arc<[Step]>)>,
 }
 
 pub(crate) struct PlanRun {
-    plan: Plan,
+    plan: Arc<Plan>,
     number: u64,
     pub(crate) fingerprint: Fingerprint,
     lanes: Vec<Lane>,
@@ -28,7 +30,8 @@ pub(crate) struct PlanRun {
 
 struct Lane {
     segment: usize,
-    steps: VecDeque<Step>,
+    steps: Arc<[Step]>,
+    next_step: usize,
     scratch: Span,
     open: Vec<Open>,
 }
@@ -47,13 +50,14 @@ impl PlanRun {
         number: u64,
         scratch: &mut Scratch,
     ) -> PlanRun {
-        let plan = Plan::new(request(party, call), &party.topology, party.rank);
+        let (plan, first_steps) = scratch.plan(party, request(party, call));
         let lane_bytes = (plan.scratch_len() * call.element_bytes).next_multiple_of(64);
         let lanes = plan.lanes().min(plan.segments());
         let scratch = scratch.reserve(lanes * lane_bytes);
         let lane = |segment| Lane {
             segment,
-            steps: plan.steps(segment).into(),
+            steps: if segment == 0 { Arc::clone(&first_steps) } else { plan.steps(segment).into() },
+            next_step: 0,
             scratch: scratch.slice(segment * lane_bytes, lane_bytes),
             open: Vec::new(),
         };
@@ -76,7 +80,7 @@ impl PlanRun {
         for index in 0..self.lanes.len() {
             self.advance(index, party, call, scratch)?;
         }
-        if self.lanes.iter().all(|lane| lane.steps.is_empty()) {
+        if self.lanes.iter().all(|lane| lane.next_step == lane.steps.len()) {
             return Ok(Progress::Done);
         }
         let mut has_moved = self.steps_taken > steps_before;
@@ -116,11 +120,11 @@ impl PlanRun {
             buffer.slice(region.offset * call.element_bytes, region.len * call.element_bytes)
         };
         loop {
-            match lane.steps.front() {
+            match lane.steps.get(lane.next_step) {
                 None if lane.segment + self.plan.lanes() >= self.plan.segments() => return Ok(()),
                 None => {
                     lane.segment += self.plan.lanes();
-                    lane.steps = self.plan.steps(lane.segment).into();
+                    (lane.steps, lane.next_step) = (self.plan.steps(lane.segment).into(), 0);
                     continue;
                 }
                 Some(&Step::Send { peer, ref from }) => {
@@ -147,7 +151,7 @@ impl PlanRun {
                 }
                 Some(Step::Copy { from, into }) => span(into).copy_from(span(from)),
             }
-            lane.steps.pop_front();
+            lane.next_step += 1;
             self.steps_taken += 1;
         }
     }
@@ -219,6 +223,16 @@ fn request(party: &Party, call: &Collective) -> Request {
 }
 
 impl Scratch {
+    fn plan(&mut self, party: &Party, request: Request) -> (Arc<Plan>, Arc<[Step]>) {
+        self.last.take_if(|(last, ..)| *last != request);
+        let (_, plan, first_steps) = self.last.get_or_insert_with(|| {
+            let plan = Plan::new(request.clone(), &party.topology, party.rank);
+            let first_steps = plan.steps(0).into();
+            (request, Arc::new(plan), first_steps)
+        });
+        (Arc::clone(plan), Arc::clone(first_steps))
+    }
+
     fn reserve(&mut self, len: usize) -> Span {
         if self.bytes.len() < len + 64 {
             // Fresh zeroed pages take no memory until they are used.
