@@ -8,11 +8,6 @@ use oarlock_sys::Span;
 use super::{Call, Collective, Fingerprint, Kind, Parts, Pieces};
 use crate::{Error, Result};
 
-pub(crate) enum Checked {
-    Collective(Collective),
-    Message(Message),
-}
-
 /// A send or a receive whose arguments have been checked.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Message {
@@ -34,95 +29,111 @@ pub(crate) struct Checker {
 }
 
 impl Checker {
+    /// Fills in `checked` for a collective, or returns a message. Working in place spares a small
+    /// call two copies of it.
     #[inline(always)]
-    pub(crate) fn check(call: Call, dtype: DType, rank: usize, size: usize) -> Result<Checked> {
+    pub(crate) fn check(
+        call: Call,
+        dtype: DType,
+        rank: usize,
+        size: usize,
+        checked: &mut Collective,
+    ) -> Result<Option<Message>> {
         let of = |kind| Checker { kind, dtype, rank, size };
-        let collective = match call {
-            Call::Barrier => Ok(of(Kind::Barrier).finish(Pieces::NONE, Pieces::NONE, 0, 0)),
+        match call {
+            Call::Barrier => of(Kind::Barrier).finish(checked, 0, None),
             Call::AllReduce { input, output, op } => {
-                of(Kind::AllReduce).reduce(input, Some(output), 0, op)
+                of(Kind::AllReduce).reduce(checked, input, Some(output), 0, op)
             }
             Call::Reduce { input, output, root, op } => {
-                of(Kind::Reduce).reduce(input, (rank == root).then_some(output), root, op)
+                of(Kind::Reduce).reduce(checked, input, (rank == root).then_some(output), root, op)
             }
-            Call::Broadcast { data, root } => of(Kind::Broadcast).broadcast(data, root),
+            Call::Broadcast { data, root } => of(Kind::Broadcast).broadcast(checked, data, root),
             Call::AllGather { input, output } => {
-                of(Kind::AllGather).gather(input, Some(output), None)
+                of(Kind::AllGather).gather(checked, input, Some(output), None)
             }
             Call::Gather { input, output, root } => {
-                of(Kind::Gather).gather(input, output, Some(root))
+                of(Kind::Gather).gather(checked, input, output, Some(root))
             }
             Call::ReduceScatter { input, output, op } => {
-                let checker = of(Kind::ReduceScatter);
-                checker.reducing(checker.scatter(Some(input), output, None)?, op)
+                of(Kind::ReduceScatter).scatter(checked, Some(input), output, None, Some(op))
             }
             Call::Scatter { input, output, root } => {
-                of(Kind::Scatter).scatter(input, output, Some(root))
+                of(Kind::Scatter).scatter(checked, input, output, Some(root), None)
             }
-            Call::AllToAll { input, output } => of(Kind::AllToAll).all_to_all(input, output),
-            Call::Send { data, dst, tag } => return of(Kind::Send).message(data, Some(dst), tag),
-            Call::Recv { data, src, tag } => return of(Kind::Recv).message(data, src, tag),
-        };
-        collective.map(Checked::Collective)
+            Call::AllToAll { input, output } => {
+                of(Kind::AllToAll).all_to_all(checked, input, output)
+            }
+            Call::Send { data, dst, tag } => {
+                return of(Kind::Send).message(data, Some(dst), tag).map(Some);
+            }
+            Call::Recv { data, src, tag } => {
+                return of(Kind::Recv).message(data, src, tag).map(Some);
+            }
+        }?;
+        Ok(None)
     }
 
     #[inline(always)]
-    fn reduce(&self, input: Span, output: Option<Span>, root: usize, op: Op) -> Result<Collective> {
-        self.check_rank("root", root)?;
-        let bytes = input.len() as u64;
-        let outputs = output.map_or(Pieces::NONE, Pieces::single);
-        let mut call = self.finish(Pieces::single(input), outputs, root, bytes);
+    fn reduce(
+        &self,
+        call: &mut Collective,
+        input: Span,
+        output: Option<Span>,
+        root: usize,
+        op: Op,
+    ) -> Result<()> {
+        call.root = self.check_rank("root", root)?;
         call.in_place = output == Some(input);
         if let Some(output) = output.filter(|_| !call.in_place) {
             self.check_len("the output", output, "the input", input)?;
             self.check_apart(&[input], &[output])?;
         }
-        self.reducing(call, op)
+        (call.input, call.output) =
+            (Pieces::single(input), output.map_or(Pieces::NONE, Pieces::single));
+        self.finish(call, input.len() as u64, Some(op))
     }
 
     #[inline(always)]
-    fn broadcast(&self, data: Span, root: usize) -> Result<Collective> {
-        self.check_rank("root", root)?;
-        Ok(self.finish(Pieces::NONE, Pieces::single(data), root, data.len() as u64))
+    fn broadcast(&self, call: &mut Collective, data: Span, root: usize) -> Result<()> {
+        (call.root, call.output) = (self.check_rank("root", root)?, Pieces::single(data));
+        self.finish(call, data.len() as u64, None)
     }
 
     #[inline(always)]
     fn gather(
         &self,
+        call: &mut Collective,
         input: Span,
         output: Option<Parts>,
         root: Option<usize>,
-    ) -> Result<Collective> {
-        let (output, in_place) = self.parts_around(input, "input", output, "output", root)?;
+    ) -> Result<()> {
+        (call.output, call.in_place) = self.parts_around(input, "input", output, "output", root)?;
+        (call.input, call.root) = (Pieces::single(input), root.unwrap_or(0));
         self.check_apart(
-            if in_place { &[] } else { std::slice::from_ref(&input) },
-            output.spans(),
+            if call.in_place { &[] } else { call.input.spans() },
+            call.output.spans(),
         )?;
-        let bytes = self.bytes_to_agree_on(&output);
-        Ok(Collective {
-            in_place,
-            ..self.finish(Pieces::single(input), output, root.unwrap_or(0), bytes)
-        })
+        self.finish(call, self.bytes_to_agree_on(&call.output), None)
     }
 
     #[inline(always)]
     fn scatter(
         &self,
+        call: &mut Collective,
         input: Option<Parts>,
         output: Span,
         root: Option<usize>,
-    ) -> Result<Collective> {
-        let (input, in_place) = self.parts_around(output, "output", input, "input", root)?;
-        if in_place {
-            self.check_apart(&[], input.spans())?;
+        op: Option<Op>,
+    ) -> Result<()> {
+        (call.input, call.in_place) = self.parts_around(output, "output", input, "input", root)?;
+        (call.output, call.root) = (Pieces::single(output), root.unwrap_or(0));
+        if call.in_place {
+            self.check_apart(&[], call.input.spans())?;
         } else {
-            self.check_apart(input.spans(), &[output])?;
+            self.check_apart(call.input.spans(), &[output])?;
         }
-        let bytes = self.bytes_to_agree_on(&input);
-        Ok(Collective {
-            in_place,
-            ..self.finish(input, Pieces::single(output), root.unwrap_or(0), bytes)
-        })
+        self.finish(call, self.bytes_to_agree_on(&call.input), op)
     }
 
     /// Checks a tensor with parts against the one that matches this rank's part of it. Also tells
@@ -169,7 +180,7 @@ impl Checker {
     }
 
     #[inline(always)]
-    fn all_to_all(&self, input: Parts, output: Parts) -> Result<Collective> {
+    fn all_to_all(&self, call: &mut Collective, input: Parts, output: Parts) -> Result<()> {
         let (input, output) = (self.pieces(input, "input")?, self.pieces(output, "output")?);
         let (sent, received) = (input.part(self.rank), output.part(self.rank));
         self.check_len("this rank's part of the output", received, "its part of the input", sent)?;
@@ -182,10 +193,11 @@ impl Checker {
             _ => (0..self.size).all(is_same),
         };
         self.check_apart(if in_place { &[] } else { input.spans() }, output.spans())?;
-        Ok(Collective { in_place, ..self.finish(input, output, 0, 0) })
+        (call.input, call.output, call.in_place) = (input, output, in_place);
+        self.finish(call, 0, None)
     }
 
-    fn message(&self, data: Span, peer: Option<usize>, tag: u64) -> Result<Checked> {
+    fn message(&self, data: Span, peer: Option<usize>, tag: u64) -> Result<Message> {
         let name = if self.kind == Kind::Send { "dst" } else { "src" };
         peer.map(|peer| self.check_rank(name, peer)).transpose()?;
         if peer == Some(self.rank) {
@@ -196,32 +208,18 @@ impl Checker {
             return Err(self.refuse("the communicator has no other rank"));
         }
         let fingerprint = Fingerprint::new(Kind::Send, self.dtype, None, 0, 0);
-        Ok(Checked::Message(Message { kind: self.kind, fingerprint, data, peer, tag }))
+        Ok(Message { kind: self.kind, fingerprint, data, peer, tag })
     }
 
     #[inline(always)]
-    fn finish(&self, input: Pieces, output: Pieces, root: usize, bytes: u64) -> Collective {
-        let (kind, element_bytes) = (self.kind, self.element_bytes());
-        let fingerprint = Fingerprint::new(kind, self.dtype, None, root, bytes);
-        Collective {
-            kind,
-            fingerprint,
-            element_bytes,
-            reducer: None,
-            root,
-            input,
-            output,
-            in_place: false,
+    fn finish(&self, call: &mut Collective, bytes: u64, op: Option<Op>) -> Result<()> {
+        if let Some(op) = op {
+            call.reducer =
+                Some(Reducer::new(self.dtype, op, self.size).map_err(|why| self.refuse(why))?);
         }
-    }
-
-    #[inline(always)]
-    fn reducing(&self, mut call: Collective, op: Op) -> Result<Collective> {
-        let reducer = Reducer::new(self.dtype, op, self.size).map_err(|why| self.refuse(why))?;
-        call.reducer = Some(reducer);
-        call.fingerprint =
-            Fingerprint::new(self.kind, self.dtype, Some(op), call.root, call.fingerprint.bytes);
-        Ok(call)
+        (call.kind, call.element_bytes) = (self.kind, self.element_bytes());
+        call.fingerprint = Fingerprint::new(self.kind, self.dtype, op, call.root, bytes);
+        Ok(())
     }
 
     #[inline(always)]
@@ -273,9 +271,9 @@ impl Checker {
     }
 
     #[inline(always)]
-    fn check_rank(&self, name: &str, rank: usize) -> Result<()> {
+    fn check_rank(&self, name: &str, rank: usize) -> Result<usize> {
         if rank < self.size {
-            return Ok(());
+            return Ok(rank);
         }
         Err(self.refuse(format_args!("{name} {rank} is no rank: use 0 to {}", self.size - 1)))
     }

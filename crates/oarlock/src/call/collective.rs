@@ -30,6 +30,18 @@ pub(crate) enum Pieces {
 }
 
 impl Collective {
+    /// What checking starts from.
+    pub(crate) const BLANK: Collective = Collective {
+        kind: Kind::Barrier,
+        fingerprint: Fingerprint { word: 0, bytes: 0 },
+        element_bytes: 1,
+        reducer: None,
+        root: 0,
+        input: Pieces::NONE,
+        output: Pieces::NONE,
+        in_place: false,
+    };
+
     /// What this rank sends to `peer` in a pairwise call.
     #[inline(always)]
     pub(crate) fn outgoing(&self, peer: usize) -> Span {

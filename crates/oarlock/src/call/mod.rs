@@ -7,7 +7,7 @@ mod fingerprint;
 use oarlock_reduce::Op;
 use oarlock_sys::Span;
 
-pub(crate) use check::{Checked, Checker, Message};
+pub(crate) use check::{Checker, Message};
 pub(crate) use collective::{Collective, Pieces};
 pub(crate) use fingerprint::{Fingerprint, Kind, RANKS_MAX};
 

@@ -19,7 +19,7 @@ use oarlock_reduce::DType;
 pub(crate) use party::Party;
 pub use pending::{Keep, Pending};
 
-use crate::call::{Call, Checked, Checker, Collective, Message};
+use crate::call::{Call, Checker, Collective, Message};
 use crate::control::{Board, Farewell, GroupNews, News};
 use crate::job::Job;
 use crate::shared::Heap;
@@ -115,19 +115,20 @@ impl Group {
 
     /// Makes a call on the caller's thread. Returns the sender of a `recv`, and otherwise this rank.
     pub(crate) fn run(&self, dtype: DType, call: Call) -> Result<usize> {
-        match &self.admit(dtype, call)? {
-            Checked::Collective(call) => self.run_collective(call).map(|()| self.rank()),
-            Checked::Message(message) => self.run_message(*message),
+        let mut collective = Collective::BLANK;
+        match self.admit(dtype, call, &mut collective)? {
+            None => self.run_collective(&collective).map(|()| self.rank()),
+            Some(message) => self.run_message(message),
         }
     }
 
     #[inline(always)]
-    fn admit(&self, dtype: DType, call: Call) -> Result<Checked> {
+    fn admit(&self, dtype: DType, call: Call, checked: &mut Collective) -> Result<Option<Message>> {
         if self.party.job.generation.is_inherited() {
             return Err(Error::forked());
         }
         self.check_health()?;
-        Checker::check(call, dtype, self.rank(), self.size())
+        Checker::check(call, dtype, self.rank(), self.size(), checked)
     }
 
     #[inline]

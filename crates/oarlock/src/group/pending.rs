@@ -11,7 +11,7 @@ use oarlock_reduce::DType;
 
 use super::Group;
 use super::task::{CollectiveTask, MessageTask, Turn};
-use crate::call::{Call, Checked};
+use crate::call::{Call, Collective};
 use crate::wait::{Look, Progress};
 use crate::{Error, Result, lock};
 
@@ -73,21 +73,22 @@ impl Pending {
 
 impl Group {
     pub(crate) fn start(self: &Arc<Self>, dtype: DType, call: Call, keep: Keep) -> Result<Pending> {
-        let call = self.admit(dtype, call)?;
+        let mut collective = Collective::BLANK;
+        let message = self.admit(dtype, call, &mut collective)?;
         self.party.job.background.prepare(&self.party.job)?;
         let ticket = Arc::new(Ticket { result: OnceLock::new(), keep: Mutex::new(Some(keep)) });
-        let is_message = matches!(call, Checked::Message(_));
+        let is_message = message.is_some();
         let mut progress = Progress::Moved;
-        match call {
-            Checked::Collective(call) => {
-                let is_prompt = call.bytes() <= PROMPT_BYTES_MAX;
+        match message {
+            None => {
+                let is_prompt = collective.bytes() <= PROMPT_BYTES_MAX;
                 let is_first = self.started_collectives.unfinished.fetch_add(1, SeqCst) == 0;
-                lock(&self.queue).push_back((call, Arc::clone(&ticket)));
+                lock(&self.queue).push_back((collective, Arc::clone(&ticket)));
                 while is_prompt && is_first && progress == Progress::Moved {
                     progress = self.advance_if_free(Look::Quick);
                 }
             }
-            Checked::Message(message) => {
+            Some(message) => {
                 let mut task = MessageTask::begin(self, message);
                 match task.poll(self, Look::Quick) {
                     Ok(Progress::Done) => _ = ticket.result.set(Ok(task.sender(self))),
