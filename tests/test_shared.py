@@ -117,3 +117,31 @@ def test_a_rank_that_wakes_late_cannot_write_a_tensor_whose_call_has_failed(spaw
     # The late rank did fold its share, and wrote it to both tensors as it knew them.
     assert job[1].run(lambda _: int(here.x[-1])) == 2
     assert job[0].run(lambda _: bool((here.x == 7).all()))
+
+
+def test_a_finished_call_succeeds_although_a_peer_abandons_its_next(spawn):
+    def reduce(comm):
+        x = comm.empty(100_003, "int32")
+        x[:] = 1
+        comm.all_reduce(x)
+        return bool((x == 2).all())
+
+    def reduce_and_leave(comm):
+        is_right = reduce(comm)
+        comm.barrier(wait=False)
+        comm.close()
+        return is_right
+
+    # Each rank is stopped while it waits, so that rank 1 is left with only its last step to take.
+    job = spawn(2).join(transport="shm")
+    job.run(lambda comm: comm.empty(1))
+    job[0].start(reduce_and_leave)
+    assert job[0].is_busy_after(0.5)
+    job[0].signal(signal.SIGSTOP)
+    job[1].start(reduce)
+    assert job[1].is_busy_after(0.5)
+    job[1].signal(signal.SIGSTOP)
+    job[0].signal(signal.SIGCONT)
+    assert job[0].result()
+    job[1].signal(signal.SIGCONT)
+    assert job[1].result()

@@ -107,3 +107,13 @@ def test_other_threads_run_while_a_call_waits(pair):
         return x.item()
 
     assert pair.run(help_out) == [1, 1]
+
+
+def test_an_older_strided_result_does_not_overwrite_a_newer_one(trio):
+    def broadcast_twice(comm):
+        x = np.full(10, comm.rank)
+        comm.broadcast(x[::2], 0, wait=False)
+        comm.broadcast(np.full(5, 7) if comm.rank == 1 else x[::2], 1)
+        return x[0]
+
+    assert trio.run(broadcast_twice) == [7, 0, 7]

@@ -30,5 +30,5 @@ def _element_type(dtype: DTypeLike) -> np.dtype[Any]:
             import ml_dtypes
         except ImportError:
             raise TypeError("empty: NumPy needs the ml_dtypes package for bfloat16") from None
-        return np.dtype(ml_dtypes.bfloat16)
+        dtype = ml_dtypes.bfloat16
     return np.dtype(dtype)

@@ -109,11 +109,16 @@ impl<'a, 'py> Operands<'a, 'py> {
         let has_sender = matches!(call, Call::Recv { .. });
 
         if wait {
-            let sender = interrupt::in_core(py, || {
+            let result = interrupt::in_core(py, || {
                 memory.pack_inputs();
-                raw::run(core, dtype, call).inspect(|_| memory.unpack_outputs())
-            })?;
+                raw::run(core, dtype, call)
+            });
+            // Earlier calls' outputs first, or they would overwrite this one's.
             work::settle(py);
+            let sender = result?;
+            if memory.has_packed_outputs() {
+                py.detach(|| memory.unpack_outputs());
+            }
             return Ok(has_sender.then_some(Outcome::Sender(sender)));
         }
 

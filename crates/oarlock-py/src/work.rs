@@ -44,14 +44,14 @@ impl Work {
         let limit = argument::wait_limit(timeout)?;
         let pending = &self.call.pending;
         let result = match pending.result() {
-            Some(Ok(sender)) => Some(sender),
-            _ => interrupt::in_core(py, || pending.wait(limit).transpose())?,
+            Some(Ok(sender)) => Ok(Some(sender)),
+            _ => interrupt::in_core(py, || pending.wait(limit).transpose()),
         };
-        let sender = result.ok_or_else(|| {
+        settle(py);
+        let sender = result?.ok_or_else(|| {
             let limit = limit.unwrap_or_default();
             PyTimeoutError::new_err(format!("the call is still under way after {limit:?}"))
         })?;
-        settle(py);
         Ok(self.has_sender.then_some(sender))
     }
 

@@ -95,7 +95,8 @@ impl Communicator {
         self.run::<B>(Call::ReduceScatter { input: x.into_parts(), output: out.writable(), op })
     }
 
-    /// Sends part r of `x` to rank r, and fills part r of `out` from rank r.
+    /// Sends part r of `x` to rank r, and fills part r of `out` from rank r. Between many hosts,
+    /// pass counts on all ranks or on none: small equal parts may travel packed.
     pub fn all_to_all<T: Element>(
         &self,
         x: impl InputParts<T>,

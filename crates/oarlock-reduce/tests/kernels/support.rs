@@ -14,7 +14,7 @@ pub fn sets() -> impl Iterator<Item = InstructionSet> {
     static NOTICE: Once = Once::new();
     NOTICE.call_once(|| {
         for name in InstructionSet::absent() {
-            writeln!(std::io::stderr(), "skipping {name}: this CPU lacks it").unwrap();
+            let _ = writeln!(std::io::stderr(), "skipping {name}: this CPU lacks it");
         }
     });
     InstructionSet::present()

@@ -72,6 +72,7 @@ impl Arena {
             reducer.fold_twice(&self.sources, own, next);
             others.for_each(|other| copy_together([(other, own)]));
         }
-        !self.slots.is_abandoned()
+        // The last step reads nothing, and a rank may since have abandoned its next call.
+        run.step == run.rounds || !self.slots.is_abandoned()
     }
 }

@@ -57,6 +57,8 @@ pub(crate) struct ArenaRun {
     /// Whether the other ranks were told that they may write this rank's tensor.
     has_lent: bool,
     is_direct: bool,
+    /// Whether a step read the buffer of a rank that had given up. Only its error can follow.
+    is_void: bool,
 }
 
 impl ArenaRun {
@@ -144,7 +146,7 @@ impl Arena {
         call: &Collective,
         run: &mut ArenaRun,
     ) -> Result<Progress, Fault> {
-        if run.step > 0 && !self.is_round_complete(run) {
+        if run.is_void || run.step > 0 && !self.is_round_complete(run) {
             return Ok(Progress::Blocked);
         }
         self.step(call, run)
@@ -180,7 +182,10 @@ impl Arena {
         let note = match call.kind {
             Kind::AllReduce | Kind::Reduce | Kind::ReduceScatter => match self.reduce(call, run)? {
                 Some(note) => note,
-                None => return Ok(Progress::Blocked),
+                None => {
+                    run.is_void = true;
+                    return Ok(Progress::Blocked);
+                }
             },
             Kind::AllToAll | Kind::Scatter => self.exchange(call, run)?,
             _ => self.spread(call, run)?,
