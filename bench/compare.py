@@ -31,6 +31,7 @@ SCENARIOS = {
     "tcp": against_mpi("All-reduce over loopback TCP", Job(tcp=True)),
     "crowded": against_mpi("All-reduce, 8 ranks on 2 CPUs", Job(ranks=8, crowded=True)),
     "hosts": Scenario("2 hosts of 2 ranks, 1 Gbit/s link", hosts.two_hosts, (OPEN_MPI, IPERF3)),
+    "simulation": Scenario("The simulation beside that link", hosts.simulation, (IPERF3,)),
     "pytorch_peers": Scenario("Gloo and DeepSpeed", scenarios.pytorch_peers, (DEEPSPEED,)),
     "halves": Scenario("16-bit floats, for the same bytes", scenarios.halves),
     "reproducible": Scenario("Reproducible mode, 4 ranks over TCP", scenarios.reproducible),

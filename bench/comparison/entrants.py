@@ -18,6 +18,8 @@ PYTHON_RANK = (*env(BYTECODE), sys.executable, ROOT / "bench/python_rank.py")
 # MPIs allocate scratch space in large calls. Unless glibc keeps it, each call faults it in anew.
 KEEP_HEAP = {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 1 << 32}
 
+BARE_LOOP = "Bare loop"
+
 Settings = dict[str, dict[str, object]]
 
 
@@ -71,6 +73,13 @@ def gloo(job: Job) -> Iterator[Entrant]:
 def deepspeed(job: Job) -> Iterator[Entrant]:
     path = env({"PYTHONPATH": install.DEEPSPEED.folder()})
     yield Entrant("DeepSpeed", (*job.launch(), *path, *PYTHON_RANK, "deepspeed"))
+
+
+def bare_loop(job: Job) -> Iterator[Entrant]:
+    for kib in (64, 256) if job.tcp else (16, 64):
+        variables = {"BARE_CHUNK": kib << 10} | ({"BARE_TCP": 1} if job.tcp else {})
+        program = (install.bare_program(), job.collective, *job.flags)
+        yield Entrant(BARE_LOOP, (*guarded(), *env(variables), *program), f"{kib} KiB")
 
 
 def open_mpi(job: Job) -> Iterator[Entrant]:

@@ -54,6 +54,26 @@ def two_hosts(effort: Effort) -> Report:
     return tables.markdown([tables.size_name(size), *columns], rows), results
 
 
+def simulation(effort: Effort) -> Report:
+    """Holds the simulation of the plans against the real ones, at the rate that iperf3 finds."""
+    sizes = [size for size in effort.sizes if size >= 16 << 10]
+    with network.cluster() as cluster:
+        gbit = link_bytes_per_s(cluster) * 8 / 1e9
+        race = Race(replace(effort, sizes=sizes, rounds=1, seconds=1))
+        race.enter(entrants.oarlock(Job(ranks=4, cluster=cluster)))
+        results = race.run()
+
+    example = ("cargo", "run", "--release", "-p", "oarlock-plan", "--example", "simulate", "--")
+    layout = ("--ranks", "4", "--per-host", "2", "--gbit", str(gbit))
+    table = run((*example, *layout, "--sizes", ",".join(map(str, sizes))))
+    rows = table.strip().splitlines()[-len(sizes) :]
+    results.timings["Simulated"] = {
+        size: Timing(float(row.split("|")[4])) for size, row in zip(sizes, rows, strict=True)
+    }
+    ratios = tables.ratios(results, ["oarlock"], "Simulated")
+    return tables.times(results, {"Measured time / simulated time": ratios}), results
+
+
 def link_bytes_per_s(cluster: network.Cluster) -> float:
     """What TCP delivers each way while both ways are busy: the mean of the two."""
     iperf3 = install.iperf3_command(install.IPERF3.folder())

@@ -123,3 +123,12 @@ def mpi_program(folder: Path) -> Path:
     search = (f"-I{folder / 'include'}", f"-L{libraries}", f"-Wl,-rpath,{libraries}")
     run(("cc", "-O2", "-Wall", ROOT / "bench/mpi.c", "-o", program, *search, "-lmpi", "-lm"))
     return program
+
+
+@functools.cache
+def bare_program() -> Path:
+    """mpi.c, built on the bare loops for this very processor."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    flags = ("-O3", "-march=native", "-Wall", "-D_GNU_SOURCE", f"-I{ROOT / 'bench/bare'}")
+    run(("cc", *flags, ROOT / "bench/mpi.c", "-o", CACHE / "bare", "-lm"))
+    return CACHE / "bare"

@@ -3,6 +3,7 @@
 import math
 
 from . import tables
+from .entrants import BARE_LOOP
 from .race import Results
 
 WIDTH, HEIGHT = 760, 340
@@ -12,8 +13,9 @@ COLORS = ("#0b6bcb", "#e69f00", "#8c8c8c", "#009e73")
 
 def bars(title: str, results: Results) -> str:
     """Each library's speed at each size, where that of the fastest peer is 1."""
-    peers = [library for library in results.timings if library != "oarlock"]
-    speeds = {library: tables.ratios(results, peers, library) for library in results.timings}
+    libraries = [library for library in results.timings if library != BARE_LOOP]
+    peers = [library for library in libraries if library != "oarlock"]
+    speeds = {library: tables.ratios(results, peers, library) for library in libraries}
     sizes = sorted(speeds["oarlock"])
     ceiling = math.ceil(max(speed for each in speeds.values() for speed in each.values()))
 

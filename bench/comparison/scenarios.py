@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from . import entrants, install, tables
-from .entrants import Job
+from .entrants import BARE_LOOP, Job
 from .race import Effort, Entrant, Race, Results
 from .shell import env
 
@@ -37,9 +37,15 @@ def against_mpi(title: str, job: Job, *flags: str) -> Scenario:
         race.enter(entrants.oarlock(job, *flags))
         for name in names:
             race.enter(MPIS[name](job))
+        if job.ranks == 2 and not flags:
+            race.enter(entrants.bare_loop(job))
         results = race.run()
         label = f"Speed-up over {'the best MPI' if len(names) > 1 else names[0]}"
-        return tables.times(results, {label: tables.ratios(results, names, "oarlock")}), results
+        ratios = {
+            label: tables.ratios(results, names, "oarlock"),
+            "Speed-up over the bare loop": tables.ratios(results, [BARE_LOOP], "oarlock"),
+        }
+        return tables.times(results, ratios), results
 
     return Scenario(title, compare, packages)
 
