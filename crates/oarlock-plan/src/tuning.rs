@@ -30,7 +30,8 @@ pub const MEMORY_BYTES_PER_US: f64 = 8_000.0;
 pub const MEMORY_STEP_US: f64 = 0.02;
 
 /// The message sizes, in rising order, into which the cost model may cut a large collective.
-pub const CHUNK_BYTES: [usize; 4] = [64 * KIB, 128 * KIB, 256 * KIB, 512 * KIB];
+/// Larger ones, several at a time, overflow a core's cache.
+pub const CHUNK_BYTES: [usize; 3] = [64 * KIB, 128 * KIB, 256 * KIB];
 
 /// The share of the lesser of processor time and link time that fails to hide behind the greater.
 pub const UNHIDDEN_SHARE: f64 = 0.25;

@@ -33,7 +33,9 @@ fn all_reduce_stays_near_its_bounds() {
         [(4096, 8, 64), (1000, 8, 64), (64, 4, 16 << 20), (7, 3, 16 << 20)]
     {
         let scenario = all_reduce(ranks, per_host, bytes);
-        let bound_us = scenario.latency_bound_us(NETWORK).max(scenario.bandwidth_bound_us(NETWORK));
+        // Each round also takes the time to send a message.
+        let round = Transport { latency_us: NETWORK.latency_us + NETWORK.message_us, ..NETWORK };
+        let bound_us = scenario.latency_bound_us(round).max(scenario.bandwidth_bound_us(NETWORK));
         let ratio = scenario.run(NETWORK, PIPE).1.time_us / bound_us;
         assert!((1.0..1.6).contains(&ratio), "{ranks} ranks, {bytes} bytes: {ratio}");
     }
