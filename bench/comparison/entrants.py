@@ -138,7 +138,11 @@ def mpich(job: Job) -> Iterator[Entrant]:
 def intel_mpi(job: Job) -> Iterator[Entrant]:
     folder = install.INTEL_MPI.folder()
     common = {"I_MPI_ROOT": folder, "I_MPI_FABRICS": "shm", "I_MPI_PIN_DOMAIN": "core"}
-    heap = {"I_MPI_SHM_HEAP": 1, "LD_PRELOAD": folder / "lib/libmpi_shm_heap_proxy.so"}
+    heap = {
+        "I_MPI_SHM_HEAP": 1,
+        "LD_LIBRARY_PATH": folder / "lib",
+        "LD_PRELOAD": folder / "lib/libmpi_shm_heap_proxy.so",
+    }
     settings: Settings = {"default": {}, "heap in shared memory": heap}
     if job.collective == "all_reduce":
         settings["recursive doubling"] = {"I_MPI_ADJUST_ALLREDUCE": 1}
