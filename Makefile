@@ -46,7 +46,7 @@ format: .venv/dependencies
 	"$(BIN)/ruff" format .
 
 bench: install
-	"$(BIN)/python" bench/compare.py
+	"$(BIN)/python" bench/compare.py --save
 
 bench-torch: install
 	$(TWO_RANKS) bench/torch_all_reduce.py
