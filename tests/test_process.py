@@ -190,3 +190,20 @@ def test_a_signal_handler_may_end_the_communicator_that_it_interrupts(pair, meth
 
     pair[0].start(block)
     assert isinstance(pair[0].error(), oarlock.Aborted)
+
+
+def test_a_signal_handler_cannot_start_a_collective_behind_a_waiting_one(spawn):
+    def wait_with_a_handler(comm):
+        def handle(*_):
+            with pytest.raises(ValueError, match="signal handler"):
+                comm.barrier(wait=False).wait()
+            comm.send(np.ones(1), 1)
+
+        signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        comm.barrier()
+
+    job = spawn(2).join()
+    job[0].start(wait_with_a_handler)
+    job[1].start(lambda comm: (comm.recv(np.zeros(1), 0), comm.barrier()))
+    assert job.results() == [None, (0, None)]

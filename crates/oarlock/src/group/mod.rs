@@ -141,9 +141,7 @@ impl Group {
         if self.started_collectives.unfinished.load(Acquire) > 0 {
             self.finish_started_collectives();
         }
-        let mut held = self.take_turn().ok_or_else(|| {
-            Error::argument("a signal handler can't make a collective call while another waits")
-        })?;
+        let mut held = self.take_turn().ok_or_else(nested_call)?;
         let turn = &mut *held;
         if turn.current.is_some() {
             // Another thread has started a call since.
@@ -264,6 +262,11 @@ impl Group {
         self.announce(GroupNews::Left(Farewell { calls, frames_sent: self.party.frames_sent() }));
         job.leave(self.party.id);
     }
+}
+
+#[cold]
+fn nested_call() -> Error {
+    Error::argument("a signal handler can't make a collective call while another waits")
 }
 
 #[inline]

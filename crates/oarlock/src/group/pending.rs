@@ -75,6 +75,10 @@ impl Group {
     pub(crate) fn start(self: &Arc<Self>, dtype: DType, call: Call, keep: Keep) -> Result<Pending> {
         let mut collective = Collective::BLANK;
         let message = self.admit(dtype, call, &mut collective)?;
+        // It would queue behind the call that is waiting for this very thread.
+        if message.is_none() && self.party.job.is_within_a_wait() && self.take_turn().is_none() {
+            return Err(super::nested_call());
+        }
         self.party.job.background.prepare(&self.party.job)?;
         let ticket = Arc::new(Ticket { result: OnceLock::new(), keep: Mutex::new(Some(keep)) });
         let is_message = message.is_some();
