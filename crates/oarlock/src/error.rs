@@ -59,6 +59,11 @@ impl Error {
     }
 
     #[cold]
+    pub(crate) fn closed() -> Error {
+        Error::new(ErrorKind::Aborted, Vec::new(), "the communicator is closed")
+    }
+
+    #[cold]
     pub(crate) fn forked() -> Error {
         let why = "a forked child can't use its parent's communicator: make the call in the parent, \
                    or let the child join a job of its own";

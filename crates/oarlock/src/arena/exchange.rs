@@ -6,7 +6,7 @@
 use oarlock_reduce::copy_together;
 use oarlock_sys::Span;
 
-use super::{Arena, ArenaRun, NO_MOVE};
+use super::{Arena, ArenaRun, NO_MOVE, count_chunks};
 use crate::call::Collective;
 use crate::operation::Fault;
 
@@ -43,7 +43,7 @@ impl Arena {
                 Fault::check_count(rank, u64::from_le_bytes(sent), call.incoming(rank).len())?;
                 longest = longest.max(theirs.longest);
             }
-            run.rounds = if longest <= chunk_bytes { 1 } else { longest.div_ceil(chunk_bytes) };
+            run.rounds = count_chunks(longest, chunk_bytes);
         }
         let slot = slots.next(own.slot_bytes);
         let own_chunk = |part| run.own_chunk(part, chunk_bytes);

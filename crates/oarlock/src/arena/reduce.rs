@@ -1,7 +1,7 @@
 //! All-reduce, reduce and reduce-scatter.
 //!
-//! A tensor that is not small is cut into a *share* for each rank, and each share into *chunks*. A slot has a
-//! *cell* for each rank. In step t a rank
+//! A tensor that is not small is cut into a *share* for each rank, and each share into *chunks*.
+//! A slot has a *cell* for each rank. In step t a rank
 //! - folds chunk t - 1 of its own share, into its output and into a cell, in one pass,
 //! - collects the others' results for chunk t - 2, and
 //! - stages chunk t of the others' shares, unless its input lies in shared memory.
@@ -11,7 +11,7 @@
 use oarlock_reduce::{Reducer, copy_together};
 use oarlock_sys::Span;
 
-use super::{Arena, ArenaRun, NO_MOVE};
+use super::{Arena, ArenaRun, NO_MOVE, count_chunks};
 use crate::call::{Collective, Kind, Pieces};
 use crate::operation::Fault;
 
@@ -58,7 +58,7 @@ impl Arena {
         own_output: Span,
     ) -> Cut<'a> {
         let (longest, capacity) = (input.longest(), self.slots.cell_capacity);
-        let chunks = if longest <= capacity { 1 } else { longest.div_ceil(capacity) };
+        let chunks = count_chunks(longest, capacity);
         let cell_bytes = longest.min(capacity);
         let slot_bytes = cell_bytes * (self.slots.size - usize::from(collected.is_none()));
         let swap_mask = usize::from(self.slots.size == 2 && collected.is_some());

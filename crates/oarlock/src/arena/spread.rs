@@ -5,7 +5,7 @@
 use oarlock_reduce::copy_together;
 use oarlock_sys::Span;
 
-use super::{Arena, ArenaRun, NO_MOVE, tuning};
+use super::{Arena, ArenaRun, NO_MOVE, count_chunks, tuning};
 use crate::call::{Collective, Kind};
 use crate::operation::Fault;
 
@@ -39,7 +39,7 @@ impl Arena {
                 }
                 longest = longest.max(sent as usize);
             }
-            run.rounds = if longest <= chunk_bytes { 1 } else { longest.div_ceil(chunk_bytes) };
+            run.rounds = count_chunks(longest, chunk_bytes);
         }
         let staged = chunk(given, run.step);
         let mut giving = [(slots.next(staged.len()), staged), NO_MOVE];

@@ -241,11 +241,7 @@ impl Group {
         if job.generation.is_inherited() {
             return;
         }
-        let _ = self.board.failure.set(Error::new(
-            ErrorKind::Aborted,
-            Vec::new(),
-            "the communicator is closed",
-        ));
+        let _ = self.board.failure.set(Error::closed());
         job.host.doorbell().ring(Topics::LOCAL);
         // A second caller returns only when the first has delivered everything.
         let Some(mut turn) = self.take_turn() else {

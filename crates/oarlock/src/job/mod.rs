@@ -19,7 +19,7 @@ use crate::control::{Board, Control, News};
 use crate::report::Identity;
 use crate::shared::Heap;
 use crate::wait::Patience;
-use crate::{Error, ErrorKind, Result, lock};
+use crate::{Error, Result, lock};
 use background::Background;
 
 /// How long leaving waits for a stopped or unreachable peer to take what was sent to it.
@@ -125,8 +125,7 @@ impl Job {
 
     /// Opens a group, and returns the board on which its news will appear.
     pub(crate) fn enter(&self, id: u64, members: &Arc<[usize]>) -> Result<Arc<Board>> {
-        let closed = || Error::new(ErrorKind::Aborted, Vec::new(), "the communicator is closed");
-        *lock(&self.groups).as_mut().ok_or_else(closed)? += 1;
+        *lock(&self.groups).as_mut().ok_or_else(Error::closed)? += 1;
         Ok(self.control.open_board(id, members))
     }
 

@@ -46,11 +46,11 @@ impl Guest {
         }
         room.switchboard.send(self.line, &Word::Entry(entry));
         loop {
-            let awaited = match &self.missing[..] {
+            let awaited = |room: &Room| match &self.missing[..] {
                 [] => (Vec::new(), "the other ranks, which have all arrived, to answer".into()),
                 missing => room.awaiting_arrival(missing.to_vec()),
             };
-            if let Some(event) = room.next(TICK, || awaited)?
+            if let Some(event) = room.next(TICK, awaited)?
                 && let Some(entries) = self.handle(event)?
             {
                 return Ok(entries);
@@ -93,7 +93,7 @@ fn reach_hub(room: &mut Room) -> Result<LineId> {
             dials.renew(room)?;
             (due_at, pause) = (Instant::now() + pause, PAUSE_MAX.min(pause * 2));
         }
-        let awaited = || {
+        let awaited = |_: &Room| {
             let cure = "Check that rank 0 is running, and that this host can reach it there";
             (vec![0], format!("rank 0 {venue} ({}). {cure}", dials.outcome))
         };

@@ -60,9 +60,7 @@ impl Hub {
         self.entries[0] = Some(entry);
         let mut widened_at = Instant::now();
         while self.entries_missing > 0 {
-            let fault = room.switchboard.accept_fault().map(ToString::to_string);
-            let arrival = room.awaiting_arrival(self.missing());
-            if let Some(event) = room.next(TICK, || self.awaited(arrival, fault))? {
+            if let Some(event) = room.next(TICK, |room| self.awaited(room))? {
                 self.handle(room, event)?;
             }
             if self.arrivals < self.entries.len() && widened_at.elapsed() >= TICK {
@@ -164,7 +162,8 @@ impl Hub {
         (0..self.identities.len()).filter(|&rank| self.identities[rank].is_none()).collect()
     }
 
-    fn awaited(&self, (missing, mut words): Awaited, accept_fault: Option<String>) -> Awaited {
+    fn awaited(&self, room: &Room) -> Awaited {
+        let (missing, mut words) = room.awaiting_arrival(self.missing());
         if missing.is_empty() {
             let silent: Vec<usize> =
                 (0..self.entries.len()).filter(|&rank| self.entries[rank].is_none()).collect();
@@ -174,6 +173,7 @@ impl Hub {
         words.extend(
             self.turned_away.map(|refusal| format!(". A caller was turned away: {refusal}")),
         );
+        let accept_fault = room.switchboard.accept_fault();
         words.extend(accept_fault.map(|fault| format!(". It can take no more callers: {fault}")));
         (missing, words)
     }

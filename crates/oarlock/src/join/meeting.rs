@@ -112,7 +112,9 @@ impl<'a> Meeting<'a> {
 
     /// Waits a moment for something else, and notices if the meeting fails meanwhile.
     pub(super) fn pass_time(&mut self, awaited: impl FnOnce() -> Awaited) -> Result<()> {
-        let Some(event) = self.room.next(Duration::from_millis(1), awaited)? else { return Ok(()) };
+        let Some(event) = self.room.next(Duration::from_millis(1), |_| awaited())? else {
+            return Ok(());
+        };
         match &mut self.role {
             Role::Hub(hub) => hub.handle(&mut self.room, event),
             Role::Guest(guest) => guest.handle(event).map(drop),
@@ -157,7 +159,7 @@ impl Room<'_> {
     pub(super) fn next(
         &mut self,
         limit: Duration,
-        awaited: impl FnOnce() -> Awaited,
+        awaited: impl FnOnce(&Room) -> Awaited,
     ) -> Result<Option<Event<Word>>> {
         let (rank, timeout, waited) =
             (self.settings.rank, self.settings.timeout, self.began_at.elapsed());
@@ -166,13 +168,13 @@ impl Room<'_> {
             return Err(failure(ErrorKind::Aborted, vec![rank], why));
         }
         if waited >= timeout {
-            let (ranks, awaited) = awaited();
+            let (ranks, awaited) = awaited(self);
             let why = format!("rank {rank} waited {} for {awaited}", report::seconds(timeout));
             return Err(failure(ErrorKind::Timeout, ranks, why));
         }
         if waited >= self.next_notice {
             self.next_notice = waited + NOTICE_PERIOD;
-            report::warn(&format!("rank {rank} is waiting for {}", awaited().1));
+            report::warn(&format!("rank {rank} is waiting for {}", awaited(self).1));
         }
         Ok(self.switchboard.next(Some(limit.min(timeout - waited))))
     }
