@@ -86,19 +86,28 @@ fn watch_forks() {
 /// may still close it.
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
-    // SAFETY: the path is a C string.
-    let null = unsafe { libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC) };
+    let mut null = -1;
     for (index, word) in MARKED[..WORDS_IN_USE.load(Relaxed)].iter().enumerate() {
         let bits = word.swap(0, Relaxed);
         for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
             let descriptor = 64 * index as i32 + bit;
-            // SAFETY: the descriptor is ours, and stays open.
+            // SAFETY: the descriptor is ours and is open again at the end, with no other thread
+            // there to take its number. The path is a C string.
             unsafe {
-                libc::dup2(null, descriptor);
+                if null >= 0 {
+                    libc::dup2(null, descriptor);
+                } else {
+                    // Closing comes first, since the table of descriptors may be full.
+                    libc::close(descriptor);
+                    let opened = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR);
+                    if opened != descriptor {
+                        libc::dup2(opened, descriptor);
+                        libc::close(opened);
+                    }
+                    null = descriptor;
+                }
                 libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
             }
         }
     }
-    // SAFETY: it was opened above.
-    unsafe { libc::close(null) };
 }

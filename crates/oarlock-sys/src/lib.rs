@@ -4,7 +4,7 @@
 //! - `memory`: a sparse file in memory, with no name, that processes can map;
 //! - `mailbox`: a way to hand that file to a process on the same host, and to no other;
 //! - `futex`: a wait on a word of shared memory that another process can end;
-//! - `socket`: writes that raise no signal, and word of what the peer has acknowledged;
+//! - `socket`: writes that raise no signal, and word of whether the peer's kernel answers;
 //! - `fork`: descriptors that a forked child does not keep open;
 //! - `machine`: who and where this process is, and the cores that it may use;
 //! - `process`: starting, pinning and ending the ranks of a local job.

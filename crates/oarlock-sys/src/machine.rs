@@ -22,6 +22,12 @@ pub fn network_id() -> u64 {
     rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.st_ino)
 }
 
+/// The megabits per second that a network interface claims, if it claims any.
+pub fn interface_speed(name: &str) -> Option<u32> {
+    let speed = fs::read_to_string(format!("/sys/class/net/{name}/speed")).ok()?;
+    speed.trim().parse().ok().filter(|&speed| speed > 0)
+}
+
 /// The cores on which this thread may run.
 pub fn allowed_cores() -> Vec<usize> {
     match sched_getaffinity(None) {

@@ -185,21 +185,15 @@ pub fn peak_memory_bytes() -> u64 {
     usage.ru_maxrss as u64 * if cfg!(target_os = "macos") { 1 } else { 1024 }
 }
 
-/// The name of this machine. Its network namespaces share the name, as they do its CPUs.
-pub fn machine_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
 pub use affinity::{pin_thread, pinnable_cpus};
 
 #[cfg(target_os = "linux")]
 mod affinity {
-    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+    use rustix::thread::{CpuSet, sched_setaffinity};
 
     /// The CPUs that this thread may be pinned to: one of each core, and then their siblings.
     pub fn pinnable_cpus() -> Vec<usize> {
-        let Ok(allowed) = sched_getaffinity(None) else { return Vec::new() };
-        let mut cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
+        let mut cpus = crate::machine::allowed_cores();
         cpus.sort_by_cached_key(|&cpu| first_of_core(cpu).is_some_and(|first| first != cpu));
         cpus
     }

@@ -14,7 +14,7 @@ use std::time::Duration;
 use oarlock::raw::{self, DType};
 use oarlock::{Communicator, Op, Transport};
 use oarlock_reduce::Reducer;
-use oarlock_sys::process;
+use oarlock_sys::{machine, process};
 
 use self::collective::Collective;
 use self::report::Row;
@@ -132,7 +132,7 @@ fn pin(comm: &Communicator) -> Result<bool> {
     // Launchers name the local rank in many ways, so ask the ranks who competes for these CPUs.
     let cpus = process::pinnable_cpus();
     let mut hasher = DefaultHasher::new();
-    (process::machine_name(), &cpus).hash(&mut hasher);
+    (machine::hostname(), &cpus).hash(&mut hasher);
     let place = hasher.finish();
     let mut places = vec![0; comm.size()];
     comm.all_gather(&[place], &mut places)?;

@@ -1,4 +1,4 @@
-//! Barrier, broadcast, all-gather and gather: a rank has at most one tensor to give.
+//! Broadcast, all-gather and gather: a rank has at most one tensor to give.
 //!
 //! It publishes a chunk in each round, with the tensor's length as its note.
 
