@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from os import PathLike
 from typing import Any, Literal, Protocol, Self, TypeAlias, final, overload
 
 from numpy.typing import DTypeLike, NDArray
@@ -22,11 +23,14 @@ def init(
     size: int | None = None,
     address: str | None = None,
     timeout: float | None = None,
+    peer_timeout: float | None = None,
     transport: str | None = None,
     secret: str | None = None,
     iface: str | None = None,
     ports: range | tuple[int, int] | None = None,
     reproducible: bool | None = None,
+    log: str | None = None,
+    trace: str | PathLike[str] | None = None,
     store: _Store | None = None,
 ) -> Communicator: ...
 def run_command(args: Sequence[str], self_command: Sequence[str]) -> int: ...

@@ -36,10 +36,15 @@ pub fn op(name: &str) -> PyResult<Op> {
 
 /// A communicator's timeout. Infinity is for ever.
 pub fn timeout(seconds: f64) -> PyResult<Duration> {
+    duration("timeout", seconds)
+}
+
+/// A time above 0, given as the argument `name`. Infinity is for ever.
+pub fn duration(name: &str, seconds: f64) -> PyResult<Duration> {
     if seconds > 0.0 {
         Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
     } else {
-        Err(PyValueError::new_err(format!("timeout must be more than 0 seconds, not {seconds}")))
+        Err(PyValueError::new_err(format!("{name} must be more than 0 seconds, not {seconds}")))
     }
 }
 

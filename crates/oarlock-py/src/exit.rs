@@ -12,6 +12,8 @@ struct Entry {
 }
 
 pub fn install(py: Python<'_>) -> PyResult<()> {
+    // Exit functions run last to first, and `logging` must outlast this one.
+    py.import("logging")?;
     py.import("atexit")?.call_method1("register", (wrap_pyfunction!(close_all, py)?,))?;
     Ok(())
 }
@@ -29,6 +31,7 @@ fn close_all(py: Python<'_>) {
         let own = entries.iter().rev().filter(|entry| entry.pid == process::id());
         own.filter_map(|entry| entry.communicator.upgrade()).for_each(|open| open.close());
     });
+    crate::log::close(py);
 }
 
 /// Locked only under the GIL, so that a fork never copies it locked.

@@ -1,6 +1,7 @@
 //! Joining a job.
 
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 
 use oarlock::StoreError;
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -10,19 +11,21 @@ use pyo3::types::{PyBytes, PyRange, PyRangeMethods};
 
 use crate::argument::{self, natural};
 use crate::communicator::Communicator;
-use crate::{error, interrupt};
+use crate::{error, interrupt, log};
 
 /// Waits for all ranks of the job, which may start in any order, and returns their communicator.
 ///
 /// Each option that is left out comes from the environment. With no launcher, the job is a group
 /// of one. `address` is "host:port", where rank 0 listens. In its place, `store` is an object
 /// that all ranks share, with `set(key, value)` and a `get(key)` that returns None for a missing
-/// key. `timeout` is in seconds. `ports` is a range, or a pair of the first and the last. With
-/// `reproducible`, the bits of a reduction don't depend on size, transport or placement.
+/// key. `timeout` is in seconds, and `peer_timeout` is the seconds of silence after which a host
+/// is lost. `ports` is a range, or a pair of the first and the last. With `reproducible`, the bits
+/// of a reduction don't depend on size, transport or placement. `log` is "off", "error", "warn",
+/// "info", "debug" or "trace". `trace` is a folder for a Perfetto timeline of all ranks.
 #[pyfunction]
 #[pyo3(signature = (
-    *, rank=None, size=None, address=None, timeout=None, transport=None, secret=None, iface=None,
-    ports=None, reproducible=None, store=None,
+    *, rank=None, size=None, address=None, timeout=None, peer_timeout=None, transport=None,
+    secret=None, iface=None, ports=None, reproducible=None, log=None, trace=None, store=None,
 ))]
 #[expect(clippy::too_many_arguments, reason = "they are keywords")]
 pub fn init(
@@ -31,11 +34,14 @@ pub fn init(
     #[pyo3(from_py_with = natural)] size: Option<usize>,
     address: Option<&str>,
     timeout: Option<f64>,
+    peer_timeout: Option<f64>,
     transport: Option<&str>,
     secret: Option<&str>,
     iface: Option<&str>,
     ports: Option<Bound<'_, PyAny>>,
     reproducible: Option<bool>,
+    log: Option<&str>,
+    trace: Option<PathBuf>,
     store: Option<Bound<'_, PyAny>>,
 ) -> PyResult<Communicator> {
     let mut builder =
@@ -52,6 +58,9 @@ pub fn init(
     if let Some(seconds) = timeout {
         builder = builder.timeout(argument::timeout(seconds)?);
     }
+    if let Some(seconds) = peer_timeout {
+        builder = builder.peer_timeout(argument::duration("peer_timeout", seconds)?);
+    }
     if let Some(name) = transport {
         builder = builder.transport(name.parse().map_err(|error| error::to_python(py, &error))?);
     }
@@ -67,10 +76,19 @@ pub fn init(
     if let Some(reproducible) = reproducible {
         builder = builder.reproducible(reproducible);
     }
+    if let Some(name) = log {
+        builder = builder.log(name.parse().map_err(|error| error::to_python(py, &error))?);
+    }
+    if let Some(folder) = trace {
+        builder = builder.trace(folder);
+    }
     if let Some(store) = store {
         builder = builder.store(Store::new(store)?);
     }
-    Ok(Communicator::new(py, interrupt::in_core(py, || builder.join())?))
+    log::open(py)?;
+    let joined = interrupt::in_core(py, || builder.join());
+    log::flush(py);
+    Ok(Communicator::new(py, joined?))
 }
 
 fn port_range(ports: &Bound<'_, PyAny>) -> PyResult<RangeInclusive<u16>> {

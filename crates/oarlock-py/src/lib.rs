@@ -9,6 +9,7 @@ mod error;
 mod exit;
 mod init;
 mod interrupt;
+mod log;
 mod operands;
 mod shared;
 mod tensor;

@@ -2,12 +2,14 @@
 
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::group::Group;
-use crate::{Communicator, Error, Result};
+use crate::settings::Settings;
+use crate::{Communicator, Error, LogLevel, Result, log, trace};
 
 /// Options for joining a job. Each one that is left out comes from the environment.
 #[derive(Default)]
@@ -17,11 +19,14 @@ pub struct Builder {
     pub(crate) size: Option<usize>,
     pub(crate) address: Option<String>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) peer_timeout: Option<Duration>,
     pub(crate) transport: Option<Transport>,
     pub(crate) secret: Option<String>,
     pub(crate) iface: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) reproducible: Option<bool>,
+    pub(crate) log: Option<LogLevel>,
+    pub(crate) trace: Option<PathBuf>,
     pub(crate) store: Option<Box<dyn Store>>,
     pub(crate) interrupt_check: Option<InterruptCheck>,
 }
@@ -50,6 +55,12 @@ impl Builder {
         Builder { timeout: Some(timeout), ..self }
     }
 
+    /// The silence after which a host is lost. The default is 4 seconds, less than 2 counts as 2,
+    /// and [`Duration::MAX`] is for ever. (`OARLOCK_PEER_TIMEOUT`)
+    pub fn peer_timeout(self, timeout: Duration) -> Builder {
+        Builder { peer_timeout: Some(timeout), ..self }
+    }
+
     /// Forces a transport. All ranks must agree. (`OARLOCK_TRANSPORT`)
     pub fn transport(self, transport: Transport) -> Builder {
         Builder { transport: Some(transport), ..self }
@@ -76,6 +87,18 @@ impl Builder {
         Builder { reproducible: Some(reproducible), ..self }
     }
 
+    /// How much oarlock logs, in all of this process's jobs. If none sets it, the program's
+    /// `tracing` subscriber gets everything, or else stderr gets the warnings. (`OARLOCK_LOG`)
+    pub fn log(self, level: LogLevel) -> Builder {
+        Builder { log: Some(level), ..self }
+    }
+
+    /// Writes a timeline of all ranks' calls, for <https://ui.perfetto.dev>, to a new file in this
+    /// folder. All ranks must trace, or none. (`OARLOCK_TRACE`)
+    pub fn trace(self, folder: impl Into<PathBuf>) -> Builder {
+        Builder { trace: Some(folder.into()), ..self }
+    }
+
     /// Meets the other ranks through a framework's store, and not at an address.
     pub fn store(self, store: impl Store + 'static) -> Builder {
         Builder { store: Some(Box::new(store)), ..self }
@@ -89,7 +112,18 @@ impl Builder {
 
     /// Waits for all ranks, which may start in any order, and returns their communicator.
     pub fn join(self) -> Result<Communicator> {
-        Group::join(self).map(Communicator::new)
+        let settings = Settings::resolve(&self)?;
+        if let Some(level) = settings.log {
+            log::set_level(level);
+        }
+        log::debug(format_args!("rank {} is joining with {settings}", settings.rank));
+        let world = Communicator::new(Group::join(self)?);
+        if let Some(folder) = &settings.trace {
+            trace::start(world.group(), folder)?;
+        }
+        let (name, paths) = (world.group().party().name(world.rank()), world.group().transport());
+        log::info(format_args!("{name} joined a job of size {}, over {paths}", world.size()));
+        Ok(world)
     }
 }
 

@@ -23,6 +23,7 @@ mod error;
 mod group;
 mod job;
 mod join;
+mod log;
 mod operation;
 mod parts;
 #[doc(hidden)]
@@ -30,6 +31,7 @@ pub mod raw;
 mod report;
 mod settings;
 mod shared;
+mod trace;
 mod wait;
 mod work;
 
@@ -37,6 +39,7 @@ pub use buffer::{Buffer, Element};
 pub use builder::{Builder, Store, StoreError, Transport};
 pub use communicator::Communicator;
 pub use error::{Error, ErrorKind, Result};
+pub use log::LogLevel;
 pub use oarlock_reduce::Op;
 pub use parts::{InputParts, OutputParts, OwnedParts};
 pub use shared::Shared;

@@ -5,6 +5,7 @@ pub use oarlock_sys::Span;
 
 pub use crate::call::{Call, Parts};
 pub use crate::group::{Keep, Pending};
+pub use crate::log::{LogRecord, divert_logs};
 use crate::{Communicator, Result, Shared};
 
 /// Makes a blocking call. Returns the sender of a `recv`, and this rank for any other call.

@@ -1,7 +1,6 @@
 //! Words for people.
 
 use std::fmt::Write as _;
-use std::io::Write as _;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -49,17 +48,6 @@ pub(crate) fn numbers(ranks: &[usize]) -> String {
 /// "0.5 s", "30 s"
 pub(crate) fn seconds(duration: Duration) -> String {
     format!("{} s", duration.as_millis() as f64 / 1000.0)
-}
-
-/// Tells the user, through their `tracing` subscriber if they have one.
-pub(crate) fn warn(message: &str) {
-    if tracing::dispatcher::has_been_set() {
-        // A subscriber's panic must not unwind a call whose buffers are still in use.
-        let _ = std::panic::catch_unwind(|| tracing::warn!("{message}"));
-    } else {
-        // One write, so that the lines of several ranks don't mix. A closed stream is no fault.
-        let _ = std::io::stderr().write_all(format!("oarlock: {message}\n").as_bytes());
-    }
 }
 
 #[cfg(test)]

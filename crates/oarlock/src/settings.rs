@@ -2,10 +2,11 @@
 
 use std::env;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::call::RANKS_MAX;
-use crate::{Builder, Error, Result, Transport};
+use crate::{Builder, Error, LogLevel, Result, Transport};
 
 /// How far from `MASTER_PORT`, which the launcher itself holds, the ranks meet.
 const PORT_OFFSET: u16 = 123;
@@ -19,6 +20,7 @@ const LAUNCHERS: [[&str; 2]; 3] = [
 const SLURM: [&str; 2] = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"];
 
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const PEER_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub(crate) struct Settings {
     pub(crate) rank: usize,
@@ -29,11 +31,15 @@ pub(crate) struct Settings {
     pub(crate) is_local: bool,
     pub(crate) job_id: String,
     pub(crate) timeout: Duration,
+    /// The silence after which a host is lost.
+    pub(crate) peer_timeout: Duration,
     pub(crate) transport: Transport,
     pub(crate) secret: Option<String>,
     pub(crate) iface: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) reproducible: bool,
+    pub(crate) log: Option<LogLevel>,
+    pub(crate) trace: Option<PathBuf>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -47,11 +53,8 @@ impl Settings {
         let (rank, size) = rank_and_size(builder)?;
         let address =
             if size > 1 && builder.store.is_none() { Some(address(builder)?) } else { None };
-        let timeout =
-            setting(builder.timeout, "OARLOCK_TIMEOUT", "seconds above 0, or inf", seconds)?;
-        if timeout == Some(Duration::ZERO) {
-            return Err(Error::argument("the timeout must be above 0"));
-        }
+        let timeout = duration(builder.timeout, "OARLOCK_TIMEOUT", "timeout")?;
+        let peer_timeout = duration(builder.peer_timeout, "OARLOCK_PEER_TIMEOUT", "peer timeout")?;
         let range = "a port, or a range such as 40000-40100";
         let ports = setting(builder.ports.clone(), "OARLOCK_PORTS", range, ports)?;
         if let Some(ports) = ports.as_ref().filter(|ports| ports.is_empty() || ports.contains(&0)) {
@@ -67,12 +70,51 @@ impl Settings {
             is_local: variable("LOCAL_WORLD_SIZE").as_deref().and_then(parse) == Some(size),
             job_id: job_id.map(Option::unwrap_or_default).join("/"),
             timeout: timeout.unwrap_or(TIMEOUT),
+            peer_timeout: peer_timeout.unwrap_or(PEER_TIMEOUT),
             transport: transport.unwrap_or_default(),
             secret: builder.secret.clone().or_else(|| variable("OARLOCK_SECRET")),
             iface: builder.iface.clone().or_else(|| variable("OARLOCK_IFACE")),
             ports,
             reproducible: reproducible.unwrap_or(false),
+            log: setting(builder.log, "OARLOCK_LOG", LogLevel::NAMES, parse)?,
+            trace: trace_folder(builder)?,
         })
+    }
+}
+
+/// For the log. There is no `Debug`, which would show the secret.
+impl std::fmt::Display for Settings {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Settings { size, transport, .. } = self;
+        write!(f, "size {size}, transport {transport}, ")?;
+        if let Some(address) = &self.address {
+            write!(f, "address {address}, ")?;
+        }
+        for (name, limit) in [("timeout", self.timeout), ("peer timeout", self.peer_timeout)] {
+            match limit {
+                Duration::MAX => write!(f, "no {name}, ")?,
+                limit => write!(f, "{name} {limit:?}, ")?,
+            }
+        }
+        f.write_str(if self.secret.is_some() { "and a secret" } else { "and no secret" })
+    }
+}
+
+fn duration(option: Option<Duration>, name: &str, words: &str) -> Result<Option<Duration>> {
+    match setting(option, name, "seconds above 0, or inf", seconds)? {
+        Some(Duration::ZERO) => Err(Error::argument(format!("the {words} must be above 0"))),
+        duration => Ok(duration),
+    }
+}
+
+fn trace_folder(builder: &Builder) -> Result<Option<PathBuf>> {
+    match &builder.trace {
+        Some(folder) if folder.as_os_str().is_empty() => Err(Error::argument(
+            "the trace folder has an empty name: use \".\" for the current one",
+        )),
+        Some(folder) => Ok(Some(folder.clone())),
+        // Not `variable`: a path need not be UTF-8.
+        None => Ok(env::var_os("OARLOCK_TRACE").filter(|it| !it.is_empty()).map(PathBuf::from)),
     }
 }
 

@@ -12,7 +12,7 @@ use oarlock_link::Host;
 use oarlock_sys::fork::Generation;
 use oarlock_sys::{MAP_ALIGN, Mapping, Span};
 
-use crate::{Element, Error, Result, lock, report};
+use crate::{Element, Error, Result, lock, log};
 
 /// A slice in shared memory, from [`Communicator::empty`](crate::Communicator::empty).
 pub struct Shared<T: Element> {
@@ -78,7 +78,7 @@ impl Heap {
         };
         block.is_revoked = true;
         if let Err(cause) = block.mapping.make_private(span.as_ptr().addr() - address, span.len()) {
-            report::warn(&format!(
+            log::warn(format_args!(
                 "other ranks may still write the failed call's tensor, so use another: {cause}"
             ));
         }

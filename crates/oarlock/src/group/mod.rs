@@ -90,6 +90,10 @@ impl Group {
         self.party.size()
     }
 
+    pub(crate) fn party(&self) -> &Party {
+        &self.party
+    }
+
     pub(crate) fn heap(&self) -> &Arc<Heap> {
         &self.party.job.heap
     }

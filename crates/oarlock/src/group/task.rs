@@ -10,6 +10,7 @@ use super::vigil::{Stall, Subject, Vigil};
 use crate::arena::{Arena, ArenaRun};
 use crate::call::{Collective, Message};
 use crate::operation::{Fault, MessageRun, PlanRun, Scratch};
+use crate::trace::Slice;
 use crate::wait::{Look, Progress};
 use crate::{Error, Result};
 
@@ -38,6 +39,7 @@ impl Turn {
 pub(super) struct CollectiveTask {
     path: Path,
     vigil: Vigil,
+    slice: Slice,
 }
 
 enum Path {
@@ -48,6 +50,7 @@ enum Path {
 impl CollectiveTask {
     #[inline]
     pub(super) fn begin(group: &Group, turn: &mut Turn, call: &Collective) -> CollectiveTask {
+        let slice = Slice::of_collective(&group.party, turn.calls, call);
         let path = match turn.arena {
             Some(_) => Path::Arena(ArenaRun::default()),
             None => Path::Plan(Box::new(PlanRun::new(
@@ -57,19 +60,21 @@ impl CollectiveTask {
                 &mut turn.scratch,
             ))),
         };
-        CollectiveTask { path, vigil: Vigil::default() }
+        CollectiveTask { path, vigil: Vigil::default(), slice }
     }
 
     /// Begins a blocking call, and returns its task unless it has already ended.
     #[inline(always)]
     pub(super) fn sprint(group: &Group, turn: &mut Turn, call: &Collective) -> Option<Self> {
-        let Some(arena) = &mut turn.arena else { return Some(Self::begin(group, turn, call)) };
+        let (Some(arena), None) = (&mut turn.arena, group.party.job.trace.get()) else {
+            return Some(Self::begin(group, turn, call));
+        };
         let mut run = ArenaRun::default();
         if arena.sprint(call, &mut run) {
             turn.calls += 1;
             return None;
         }
-        Some(CollectiveTask { path: Path::Arena(run), vigil: Vigil::default() })
+        Some(CollectiveTask { path: Path::Arena(run), vigil: Vigil::default(), slice: Slice::NONE })
     }
 
     /// After an error, nothing uses the call's memory any more.
@@ -81,7 +86,7 @@ impl CollectiveTask {
         call: &Collective,
         look: Look,
     ) -> Result<Progress> {
-        match self.step(group, turn, call, look) {
+        let polled = match self.step(group, turn, call, look) {
             Ok(Progress::Blocked)
                 if look == Look::Thorough || group.board.failure.get().is_some() =>
             {
@@ -89,7 +94,9 @@ impl CollectiveTask {
             }
             Ok(progress) => Ok(progress),
             Err(fault) => Err(self.fail(group, turn, call, fault)),
-        }
+        };
+        self.slice.follow_collective(&polled);
+        polled
     }
 
     #[inline]
@@ -165,11 +172,13 @@ impl CollectiveTask {
 pub(super) struct MessageTask {
     run: MessageRun,
     vigil: Vigil,
+    slice: Slice,
 }
 
 impl MessageTask {
     pub(super) fn begin(group: &Group, message: Message) -> MessageTask {
-        MessageTask { run: MessageRun::post(&group.party, message), vigil: Vigil::default() }
+        let slice = Slice::of_message(&group.party, &message);
+        MessageTask { run: MessageRun::post(&group.party, message), vigil: Vigil::default(), slice }
     }
 
     /// After an error, nothing uses the call's memory any more.
@@ -188,6 +197,7 @@ impl MessageTask {
                     .and_then(|it| if it == Progress::Blocked { Err(verdict) } else { Ok(it) });
             }
         }
+        self.slice.follow_message(&polled, &self.run, party);
         polled.map_err(|error| {
             let error = group.fail(error);
             party.withdraw();

@@ -7,7 +7,7 @@ use super::Group;
 use crate::call::{Fingerprint, Kind, Message};
 use crate::control::{Bulletin, GroupNews, Loss};
 use crate::operation::Fault;
-use crate::{Error, ErrorKind, Result, lock, report};
+use crate::{Error, ErrorKind, Result, lock, log, report};
 
 /// How long a call goes on after a death, since the rank may have ended with its work done.
 const DEATH_GRACE: Duration = Duration::from_millis(250);
@@ -111,7 +111,7 @@ impl Vigil {
                 (group.rank(), stall.subject, inquiry.describe_wait());
             // The log may block, and the control thread needs this lock.
             drop(bulletin);
-            report::warn(&format!(
+            log::warn(format_args!(
                 "rank {rank} has waited {} in {subject} for {awaited}",
                 report::seconds(WARNING_DELAY)
             ));

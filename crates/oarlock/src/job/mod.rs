@@ -5,7 +5,7 @@ mod links;
 
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -18,6 +18,7 @@ use crate::builder::InterruptCheck;
 use crate::control::{Board, Control, News};
 use crate::report::Identity;
 use crate::shared::Heap;
+use crate::trace::Trace;
 use crate::wait::Patience;
 use crate::{Error, Result, lock};
 use background::Background;
@@ -48,6 +49,7 @@ pub(crate) struct Job {
     pub(crate) generation: Generation,
     pub(crate) patience: Patience,
     pub(crate) is_reproducible: bool,
+    pub(crate) trace: OnceLock<Trace>,
     interrupt_check: Option<InterruptCheck>,
     /// How many groups are open. `None` once the last has closed.
     groups: Mutex<Option<usize>>,
@@ -81,6 +83,7 @@ impl Job {
             generation: Generation::current(),
             patience: Patience::of_caller(conduct.is_crowded),
             is_reproducible: conduct.is_reproducible,
+            trace: OnceLock::new(),
             interrupt_check: conduct.interrupt_check,
             groups: Mutex::new(Some(0)),
         }
@@ -142,6 +145,7 @@ impl Job {
 
     fn shut_down(&self) {
         self.background.stop(self);
+        self.trace.get().map(Trace::stop);
         // On hearing this, peers read all that this rank has sent, whether they want it yet or not.
         self.control.announce(News::Gone);
         let deadline = Instant::now() + DELIVERY_LIMIT;

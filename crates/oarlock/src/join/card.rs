@@ -19,6 +19,7 @@ pub(super) struct Card {
     cores: Vec<usize>,
     transport: Transport,
     reproducible: bool,
+    is_traced: bool,
 }
 
 /// A hint at which ranks have one loopback interface, and may be able to share memory.
@@ -37,6 +38,7 @@ impl Card {
             cores: machine::allowed_cores(),
             transport: settings.transport,
             reproducible: settings.reproducible,
+            is_traced: settings.trace.is_some(),
         })
     }
 
@@ -52,9 +54,10 @@ impl Card {
 /// Checks the settings that must be the same on all ranks.
 pub(super) fn check_agreement(cards: &[Card]) -> Result<()> {
     type Value = fn(&Card) -> String;
-    let settings: [(&str, Value); 2] = [
+    let settings: [(&str, Value); 3] = [
         ("OARLOCK_TRANSPORT", |card| card.transport.to_string()),
         ("OARLOCK_REPRODUCIBLE", |card| u8::from(card.reproducible).to_string()),
+        ("OARLOCK_TRACE", |card| if card.is_traced { "set" } else { "unset" }.into()),
     ];
     for (name, value) in settings {
         let first = value(&cards[0]);

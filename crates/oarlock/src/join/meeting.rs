@@ -14,7 +14,7 @@ use super::venue::Venue;
 use crate::builder::InterruptCheck;
 use crate::report::{self, Identity};
 use crate::settings::Settings;
-use crate::{Error, ErrorKind, Result, Store};
+use crate::{Error, ErrorKind, Result, Store, log};
 
 /// When a wait first says what it is for, and how often after that.
 const FIRST_NOTICE: Duration = Duration::from_secs(2);
@@ -174,7 +174,7 @@ impl Room<'_> {
         }
         if waited >= self.next_notice {
             self.next_notice = waited + NOTICE_PERIOD;
-            report::warn(&format!("rank {rank} is waiting for {}", awaited(self).1));
+            log::warn(format_args!("rank {rank} is waiting for {}", awaited(self).1));
         }
         Ok(self.switchboard.next(Some(limit.min(timeout - waited))))
     }

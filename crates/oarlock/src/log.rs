@@ -1,0 +1,113 @@
+//! Logs. A record goes to the first of these that there is: a binding, the program's `tracing`
+//! subscriber, or stderr.
+
+use std::fmt::Display;
+use std::io::Write as _;
+use std::str::FromStr;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tracing::subscriber::NoSubscriber;
+
+use crate::{Error, Result};
+
+const UNSET: u8 = u8::MAX;
+
+static LEVEL: AtomicU8 = AtomicU8::new(UNSET);
+static BINDING: OnceLock<fn(&LogRecord) -> bool> = OnceLock::new();
+
+/// How much is logged. Each level includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LogLevel {
+    /// Nothing.
+    Off,
+    /// Faults that no call can return.
+    Error,
+    /// What may need attention, such as a long wait.
+    Warn,
+    /// Milestones, such as joining a job.
+    Info,
+    /// Details, such as the settings in use.
+    Debug,
+    /// Everything.
+    Trace,
+}
+
+impl LogLevel {
+    pub(crate) const NAMES: &str = "off, error, warn, info, debug or trace";
+}
+
+impl FromStr for LogLevel {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<LogLevel> {
+        Ok(match name.trim().to_ascii_lowercase().as_str() {
+            "off" => LogLevel::Off,
+            "error" => LogLevel::Error,
+            "warn" | "warning" => LogLevel::Warn,
+            "info" => LogLevel::Info,
+            "debug" => LogLevel::Debug,
+            "trace" => LogLevel::Trace,
+            _ => {
+                let good = LogLevel::NAMES;
+                return Err(Error::argument(format!("{name:?} is no log level: use {good}")));
+            }
+        })
+    }
+}
+
+/// A line of the log, as a binding gets it.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct LogRecord {
+    pub level: LogLevel,
+    pub message: String,
+    /// Whether the user has set a level, which the record has then passed.
+    pub is_asked_for: bool,
+}
+
+/// Offers every record to `take` first, on any thread. It must not block, and returns false to
+/// decline. Only the first call counts.
+pub fn divert_logs(take: fn(&LogRecord) -> bool) {
+    let _ = BINDING.set(take);
+}
+
+pub(crate) fn set_level(level: LogLevel) {
+    LEVEL.store(level as u8, Relaxed);
+}
+
+pub(crate) fn warn(message: impl Display) {
+    log(LogLevel::Warn, &message);
+}
+
+pub(crate) fn info(message: impl Display) {
+    log(LogLevel::Info, &message);
+}
+
+pub(crate) fn debug(message: impl Display) {
+    log(LogLevel::Debug, &message);
+}
+
+fn log(level: LogLevel, message: &dyn Display) {
+    let chosen = LEVEL.load(Relaxed);
+    if level as u8 > chosen {
+        return;
+    }
+    let record = LogRecord { level, message: message.to_string(), is_asked_for: chosen != UNSET };
+    if BINDING.get().is_some_and(|take| take(&record)) {
+        return;
+    }
+    let message = record.message;
+    if !tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
+        // A subscriber's panic must not unwind a call whose buffers are still in use.
+        let _ = std::panic::catch_unwind(|| match level {
+            LogLevel::Warn => tracing::warn!(target: "oarlock", "{message}"),
+            LogLevel::Info => tracing::info!(target: "oarlock", "{message}"),
+            _ => tracing::debug!(target: "oarlock", "{message}"),
+        });
+    } else if record.is_asked_for || level <= LogLevel::Warn {
+        // One write, so that the lines of several ranks don't mix. A closed stream is no fault.
+        let _ = std::io::stderr().write_all(format!("oarlock: {message}\n").as_bytes());
+    }
+}

@@ -1,0 +1,152 @@
+//! A timeline of all ranks' calls, for Perfetto.
+//!
+//! Calls only note their beginnings and ends in the *journal*. Once a *tick*, a thread empties it,
+//! has the *courier* swap with the other ranks the times at which each *arrived* at each
+//! collective, works out the *timeline*, and appends that to the job's file. Each rank draws its
+//! own track, so none depends on another's survival.
+//!
+//! Ranks are numbered within the job here, and times are nanoseconds on the job's *clock*.
+
+mod canvas;
+mod clock;
+mod courier;
+mod file;
+mod journal;
+mod timeline;
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+pub(crate) use journal::Slice;
+
+use crate::group::{Group, Party};
+use crate::{Communicator, Error, ErrorKind, Op, Result, lock, log};
+use clock::Clock;
+use courier::Courier;
+use file::TraceFile;
+use journal::Journal;
+use timeline::Timeline;
+
+/// Each rank tells all, so a large job ticks less often: this long for each [`RANKS_PER_TICK`].
+const TICK: Duration = Duration::from_millis(50);
+const RANKS_PER_TICK: usize = 32;
+
+/// The ticks after which a rank that has not told of its arrival counts as absent.
+const PATIENCE_TICKS: u32 = 5;
+
+/// A job's running trace.
+pub(crate) struct Trace {
+    journal: Arc<Journal>,
+    /// Dropping the sender ends the thread.
+    thread: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
+}
+
+/// Starts to trace a job that has just been joined. All its ranks call this.
+pub(crate) fn start(world: &Group, folder: &Path) -> Result<()> {
+    let party = world.party();
+    // A group of its own, so that the user's calls keep their numbers.
+    let ranks = Vec::from_iter(0..world.size());
+    let everyone = Communicator::new(world.subgroup(&ranks, "oarlock trace")?);
+    let file = open_together(&everyone, party, folder)?;
+    let journal = Arc::new(Journal::new(Clock::align(&everyone)?));
+
+    let tick = TICK * world.size().div_ceil(RANKS_PER_TICK) as u32;
+    let scribe = Scribe {
+        journal: Arc::clone(&journal),
+        courier: Courier::new(Arc::clone(&party.job)),
+        timeline: Timeline::new(party, tick * PATIENCE_TICKS),
+        file,
+    };
+    let (sender, stop) = mpsc::channel();
+    let thread = thread::Builder::new().name("oarlock-trace".into());
+    let thread = thread.spawn(move || scribe.serve(tick, &stop));
+    let thread = thread.map_err(|cause| Error::system("start a thread", cause))?;
+    party.job.trace.get_or_init(|| Trace { journal, thread: Mutex::new(Some((sender, thread))) });
+    Ok(())
+}
+
+impl Trace {
+    /// Writes what is left, and takes the trace's transfers off the links.
+    pub(crate) fn stop(&self) {
+        let Some((sender, thread)) = lock(&self.thread).take() else { return };
+        drop(sender);
+        let _ = thread.join();
+    }
+}
+
+/// Opens a file of one name on all ranks, or fails on all.
+fn open_together(everyone: &Communicator, party: &Party, folder: &Path) -> Result<TraceFile> {
+    let path = choose_path(everyone, folder)?;
+    let opened = TraceFile::open(&path);
+    let mut has_failed = vec![0_u8; party.size()];
+    has_failed[party.rank] = opened.is_err().into();
+    everyone.all_reduce(&mut has_failed, Op::Max)?;
+
+    let failed: Vec<usize> = (0..party.size()).filter(|&rank| has_failed[rank] != 0).collect();
+    let fault = match opened {
+        Ok(file) if failed.is_empty() => {
+            if party.rank == 0 {
+                log::info(format_args!("the trace is {}", path.display()));
+            }
+            return Ok(file);
+        }
+        Ok(_) => format!("{} could not write to the trace folder", party.name_all(&failed)),
+        Err(cause) => {
+            let (name, folder) = (party.name(party.rank), folder.display());
+            format!("{name} could not write to the trace folder {folder}: {cause}")
+        }
+    };
+    let cure = "Set OARLOCK_TRACE, or its option, to a folder that can be written, or unset it";
+    Err(Error::new(ErrorKind::System, failed, format!("joining failed: {fault}. {cure}")))
+}
+
+/// A name that sorts by time, and that no other job has.
+fn choose_path(everyone: &Communicator, folder: &Path) -> Result<PathBuf> {
+    let random = oarlock_link::random().map_err(|it| Error::system("make a random number", it))?;
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let mut name = [now.as_secs(), u32::from_le_bytes(random).into()];
+    everyone.broadcast(&mut name, 0)?;
+    Ok(folder.join(format!("oarlock-{}-{:08x}.json", name[0], name[1])))
+}
+
+/// The trace's thread.
+struct Scribe {
+    journal: Arc<Journal>,
+    courier: Courier,
+    timeline: Timeline,
+    file: TraceFile,
+}
+
+impl Scribe {
+    fn serve(mut self, tick: Duration, stop: &Receiver<()>) {
+        self.tick();
+        while stop.recv_timeout(tick) == Err(RecvTimeoutError::Timeout) {
+            self.tick();
+        }
+        // Arrivals at the last calls are still on their way, in both directions.
+        let deadline = Instant::now() + tick * PATIENCE_TICKS;
+        self.tick();
+        while (self.timeline.has_calls() || self.courier.is_sending()) && Instant::now() < deadline
+        {
+            thread::sleep(Duration::from_millis(1));
+            self.tick();
+        }
+        self.file.append(&self.timeline.finish(self.journal.take().now));
+    }
+
+    fn tick(&mut self) {
+        // In this order, so that the timeline knows every call that began before an arrival.
+        let heard = self.courier.receive();
+        let page = self.journal.take();
+        let now = page.now;
+        self.timeline.read(page, |peer, arrival| self.courier.queue(peer, arrival));
+        self.courier.send();
+        for (peer, arrivals) in heard {
+            arrivals.iter().for_each(|arrival| self.timeline.hear(peer, arrival));
+        }
+        self.file.append(&self.timeline.draw(now));
+    }
+}
