@@ -188,3 +188,14 @@ def test_a_child_that_is_forked_amid_a_record_has_a_log_of_its_own(spawn):
     assert rank.exit() == 0
     lines = [line for line in rank.stderr().splitlines() if "joined" in line]
     assert len(lines) == 2 and f"pid {child})" in lines[0] and f"pid {rank.pid})" in lines[1]
+
+
+def test_the_peer_timeout_is_checked_and_logged():
+    assert "peer timeout 4s" in stderr_of("oarlock.init(log='debug')")[0]
+    assert "peer timeout 2.5s" in stderr_of("oarlock.init(log='debug', peer_timeout=2.5)")[0]
+    [line, _] = stderr_of("oarlock.init(log='debug')", OARLOCK_PEER_TIMEOUT="inf")
+    assert "no peer timeout" in line
+    refusal = run("-c", "import oarlock; oarlock.init()", OARLOCK_PEER_TIMEOUT="0").stderr
+    assert 'OARLOCK_PEER_TIMEOUT is "0": use seconds above 0, or inf' in refusal
+    with pytest.raises(ValueError, match="peer_timeout must be more than 0"):
+        oarlock.init(peer_timeout=-1)

@@ -111,3 +111,49 @@ fn log(level: LogLevel, message: &dyn Display) {
         let _ = std::io::stderr().write_all(format!("oarlock: {message}\n").as_bytes());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{self, Sender};
+
+    use tracing::span::{Attributes, Id, Record};
+    use tracing::{Event, Metadata, Subscriber};
+
+    struct Lines(Sender<String>);
+
+    impl Subscriber for Lines {
+        fn event(&self, event: &Event<'_>) {
+            let (level, target) = (event.metadata().level(), event.metadata().target());
+            event.record(&mut |_: &_, message: &dyn std::fmt::Debug| {
+                self.0.send(format!("{level} {target} {message:?}")).unwrap();
+            });
+        }
+
+        fn enabled(&self, _: &Metadata<'_>) -> bool {
+            true
+        }
+
+        fn new_span(&self, _: &Attributes<'_>) -> Id {
+            Id::from_u64(1)
+        }
+
+        fn record(&self, _: &Id, _: &Record<'_>) {}
+        fn record_follows_from(&self, _: &Id, _: &Id) {}
+        fn enter(&self, _: &Id) {}
+        fn exit(&self, _: &Id) {}
+    }
+
+    #[test]
+    fn a_subscriber_gets_each_level_and_may_panic() {
+        let (sender, lines) = mpsc::channel();
+        tracing::subscriber::with_default(Lines(sender), || {
+            super::warn("a");
+            super::info("b");
+            super::debug("c");
+            let expected = ["WARN oarlock a", "INFO oarlock b", "DEBUG oarlock c"];
+            assert_eq!(Vec::from_iter(lines.try_iter()), expected);
+            drop(lines);
+            super::warn("no one reads this");
+        });
+    }
+}
