@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.job import Job, Rank
+from harness.job import Job, Rank, free_port
 
 PATHS = {
     "shm": {"transport": "shm"},
@@ -29,6 +29,16 @@ def spawn():
 @pytest.fixture(params=["shm", "tcp"])
 def transport(request):
     return request.param
+
+
+@pytest.fixture
+def port():
+    return free_port()
+
+
+@pytest.fixture
+def address(port):
+    return f"127.0.0.1:{port}"
 
 
 @pytest.fixture(scope="session")

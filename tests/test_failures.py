@@ -21,6 +21,7 @@ def assert_all(errors, kind, ranks):
 
 @pytest.mark.parametrize(("victim", "count"), [(0, 10), (2, 10), (1, 2_000_000)])
 def test_survivors_name_a_rank_killed_in_mid_run(spawn, transport, victim, count):
+    """nccl#279, gloo#520"""
     job = spawn(4).join(transport=transport)
     job.run(assert_works)
     job.start(lambda comm: keep_reducing(comm, count))
@@ -48,6 +49,8 @@ def test_a_death_ends_every_kind_of_wait(spawn, transport):
 
 
 def test_a_rank_killed_before_its_subgroup_is_used(spawn, transport):
+    """nccl#279, gloo#520"""
+
     def split(comm):
         here.part = comm.split(comm.rank % 2, key=-comm.rank)
 
@@ -59,6 +62,8 @@ def test_a_rank_killed_before_its_subgroup_is_used(spawn, transport):
 
 
 def test_a_rank_killed_while_its_forked_child_lives_on(spawn, transport):
+    """nccl#279, gloo#520"""
+
     def fork(_):
         if os.fork() == 0:
             time.sleep(600)
@@ -72,6 +77,7 @@ def test_a_rank_killed_while_its_forked_child_lives_on(spawn, transport):
 
 
 def test_a_frozen_rank_is_waited_for_and_then_named(spawn, transport):
+    """nccl#279, gloo#520"""
     job = spawn(3).join(transport=transport)
     job.run(assert_works)
     job[1].signal(signal.SIGSTOP)
@@ -141,6 +147,7 @@ MISMATCHES = {
 
 @pytest.mark.parametrize("case", MISMATCHES)
 def test_a_mismatch_gives_both_calls_and_the_odd_rank(launch, transport, case):
+    """nccl#1417, pytorch#150248"""
     usual, odd, words = MISMATCHES[case]
 
     def disagree(comm):

@@ -1,6 +1,5 @@
 """How ranks find each other, and whom they keep out."""
 
-import contextlib
 import os
 import socket
 import time
@@ -9,31 +8,9 @@ import pytest
 
 import oarlock
 from harness import here
-from harness.job import Job, eventually, free_port
+from harness.job import Job, eventually
 from harness.operations import assert_works
-
-
-@pytest.fixture
-def port():
-    return free_port()
-
-
-@pytest.fixture
-def address(port):
-    return f"127.0.0.1:{port}"
-
-
-def connect(port):
-    """A connection to a rank that is about to listen."""
-    connections = []
-
-    def attempt():
-        with contextlib.suppress(ConnectionRefusedError):
-            connections.append(socket.create_connection(("127.0.0.1", port)))
-        return connections
-
-    eventually(attempt)
-    return connections[0]
+from harness.system import connect
 
 
 def test_with_no_launcher_a_process_is_a_group_of_one(spawn):
@@ -66,6 +43,7 @@ def test_a_bad_setting_is_named(spawn, name):
 
 
 def test_ranks_start_in_any_order_and_say_what_they_wait_for(spawn, address):
+    """Paddle#308"""
     job = spawn(3)
     job[2].start_joining(rank=2, size=3, address=address)
     eventually(lambda: address in job[2].stderr())
@@ -78,6 +56,7 @@ def test_ranks_start_in_any_order_and_say_what_they_wait_for(spawn, address):
 
 
 def test_an_address_that_never_comes_up_is_a_timeout(solo, address):
+    """Paddle#308"""
     solo.start_joining(rank=1, size=2, address=address, timeout=0.3)
     error = solo.error()
     assert isinstance(error, oarlock.Timeout) and error.ranks == [0], repr(error)
@@ -105,6 +84,7 @@ def test_a_rank_that_never_joins_is_named(launch, address):
     ids=["doubled rank", "sizes", "transports"],
 )
 def test_ranks_that_disagree_on_the_job_all_fail(launch, address, claims, words):
+    """pytorch#23074"""
     job = launch(len(claims))
     for rank, claim in zip(job, claims, strict=True):
         rank.start_joining(address=address, timeout=20, **claim)
@@ -126,6 +106,7 @@ def test_a_rank_without_the_secret_is_kept_out(launch, address, guess):
 
 
 def test_stray_connections_do_not_disturb_a_job(launch, port, address, transport):
+    """nccl#1612"""
     job = launch(2)
     job[0].start_joining(rank=0, size=2, address=address, transport=transport)
     connect(port).close()
@@ -147,13 +128,6 @@ def test_a_second_job_cannot_take_the_port_where_one_is_meeting(launch, port, ad
     job[1].start_joining(rank=1, size=2, address=address)
     job.without(2).results()
     job.without(2).run(assert_works)
-
-
-def test_a_second_job_at_a_running_job_s_address_stays_apart_from_it(launch, address):
-    job = launch(5)
-    first, second = job.only(0, 1).join(address=address), job.only(2, 3, 4).join(address=address)
-    first.run(assert_works)
-    second.run(assert_works)
 
 
 def test_a_closed_job_s_address_can_be_used_again_at_once(launch, address, transport):
@@ -200,6 +174,7 @@ def loopback():
 
 
 def test_an_interface_that_does_not_exist_is_an_error_that_lists_the_others(solo, address):
+    """horovod#310"""
     solo.start_joining(rank=0, size=2, address=address, iface="nowhere0", timeout=5)
     error = solo.error()
     assert isinstance(error, ValueError), repr(error)

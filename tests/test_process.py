@@ -41,6 +41,7 @@ ENDINGS = {
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_exit_is_clean_and_waits_for_nobody(spawn, transport, ending):
+    """pytorch#190489"""
     job = spawn(2).join(transport=transport)
     job.run(assert_works)
     job.run(ENDINGS[ending])
@@ -92,6 +93,8 @@ def in_child(body):
 
 
 def test_a_forked_child_cannot_use_or_harm_the_communicator(spawn, transport):
+    """horovod#2898"""
+
     def fork_with_a_call_in_flight(comm):
         def misuse():
             for call in comm.barrier, lambda: comm.send(np.ones(1), 1, wait=False), here.work.wait:
@@ -140,6 +143,7 @@ def test_forked_children_can_form_a_job_of_their_own(spawn, transport):
     ids=["collective", "work", "recv", "split"],
 )
 def test_ctrl_c_interrupts_a_wait_and_fails_all_ranks(pair, block):
+    """pytorch#63802"""
     pair.run(assert_works)
     pair[0].start(block)
     assert pair[0].is_busy_after(0.2)
@@ -171,6 +175,8 @@ def alarms(handler, interval_s):
 
 
 def test_a_harmless_alarm_disturbs_nothing(pair):
+    """pytorch#63802"""
+
     def under_fire(comm):
         rings = []
         with alarms(lambda: rings.append(1), 0.001):

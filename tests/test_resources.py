@@ -12,14 +12,11 @@ import pytest
 from harness import here
 from harness.job import eventually, free_port
 from harness.operations import assert_works
+from harness.system import descriptors_and_threads, listeners
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
 
 MIB = 1 << 20
-
-
-def descriptors_and_threads():
-    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 
 
 def status_bytes(field):
@@ -27,17 +24,10 @@ def status_bytes(field):
     return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024
 
 
-def listeners(pid):
-    """The addresses, in the kernel's hexadecimal, and ports on which a process takes TCP."""
-    held = {os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir()}
-    tables = "".join(Path(f"/proc/{pid}/net/{name}").read_text() for name in ("tcp", "tcp6"))
-    rows = [line.split() for line in tables.splitlines()]
-    ends = [row[1].split(":") for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in held]
-    return [(host, int(port, 16)) for host, port in ends]
-
-
 @pytest.mark.parametrize("close", [True, False], ids=["closed", "dropped"])
 def test_three_hundred_groups_leave_nothing_behind(spawn, transport, close):
+    """pytorch#129868"""
+
     def churn(comm):
         def use_a_group():
             part = comm.split(0, key=-comm.rank)
@@ -102,6 +92,8 @@ def test_large_calls_take_at_most_32_mib_beyond_their_tensors(spawn, transport, 
 
 
 def test_a_waiting_rank_sleeps(trio):
+    """mpi4py#419"""
+
     def cpu_share(comm):
         began, used = time.monotonic(), time.process_time()
         comm.barrier() if comm.rank else comm.barrier(wait=False).wait()
@@ -116,6 +108,8 @@ def test_a_waiting_rank_sleeps(trio):
 
 @pytest.mark.parametrize("joined", [True, False], ids=["running", "joining"])
 def test_a_killed_job_leaves_no_files(spawn, tmp_path, joined):
+    """ompi#6322"""
+
     def in_shared_memory():
         return {name for name in os.listdir("/dev/shm") if "oarlock" in name}
 

@@ -232,6 +232,26 @@ def keep_reducing(comm, count=10):
         comm.all_reduce(x)
 
 
+def exchange(comm, byte_count=8):
+    """Sends to every other rank and receives from each, which opens and uses every link."""
+    peers = [peer for peer in range(comm.size) if peer != comm.rank]
+    x = np.full(byte_count, comm.rank, np.uint8)
+    received = {peer: np.full(byte_count, FILLER, np.uint8) for peer in peers}
+    works = [comm.recv(received[peer], peer, wait=False) for peer in peers]
+    works += [comm.send(x, peer, wait=False) for peer in peers]
+    for work in works:
+        work.wait()
+    assert all((out == peer).all() for peer, out in received.items())
+
+
+def keep_exchanging(comm):
+    """Like `keep_reducing`, but needs every link, whatever the algorithms are."""
+    deadline = time.monotonic() + PATIENCE_S
+    while time.monotonic() < deadline:
+        exchange(comm)
+        time.sleep(0.01)
+
+
 @functools.lru_cache(maxsize=1)
 def _integers(ranks, count_max):
     return Values("int32", "sum", ranks, count_max)

@@ -34,9 +34,13 @@ def portable(error):
     return error
 
 
-if __name__ == "__main__":
+def main(test):
     faulthandler.enable()
     faulthandler.register(signal.SIGQUIT)
     # A shell's background job starts with Ctrl-C ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    serve(Connection(int(sys.argv[1])))
+    serve(test)
+
+
+if __name__ == "__main__":
+    main(Connection(int(sys.argv[1])))

@@ -100,7 +100,7 @@ def test_a_silent_host_is_named_at_the_timeout(network, place):
     assert [error.ranks for error in errors[:2]] == [[2], [2]], errors
 
 
-@pytest.mark.parametrize("options", ["size=1m", "ro"])
+@pytest.mark.parametrize("options", ["size=64m", "size=1m", "ro"])
 def test_a_tiny_or_read_only_dev_shm_does_no_harm(spawn, options):
     """nccl#342"""
 

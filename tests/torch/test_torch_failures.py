@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 from torch_ranks import on_ranks, wait_until
 
 import oarlock
@@ -76,3 +77,24 @@ def test_an_abort_ends_the_other_ranks_wait(rank, tmp_path):
     else:
         with pytest.raises(oarlock.Aborted):
             dist.barrier()
+
+
+@on_ranks(2)
+def test_data_loader_workers_fork_with_a_call_in_flight_and_harm_nothing(rank, tmp_path):
+    """horovod#2898"""
+
+    def load(collate):
+        return list(DataLoader(range(4), 2, num_workers=2, collate_fn=collate))
+
+    x = torch.ones(1_000_000)
+    if rank == 0:
+        work = dist.all_reduce(x, async_op=True)
+        assert load(sum) == [1, 5]
+        with pytest.raises(oarlock.Error, match="fork"):
+            load(lambda _: dist.barrier())
+    meet(tmp_path, 2)
+    if rank == 1:
+        work = dist.all_reduce(x, async_op=True)
+    work.wait()
+    dist.all_reduce(x)
+    assert (x == 4).all()

@@ -1,0 +1,171 @@
+"""Faults of the network: silent hosts, broken links and partitions, and going on after them."""
+
+import time
+
+import pytest
+
+import oarlock
+from harness.faults import (
+    DEATH_S,
+    SILENCE_S,
+    assert_blame,
+    assert_left_out,
+    assert_regrouped,
+    assert_shrinks_to,
+    shared_error,
+    shrink,
+    within,
+)
+from harness.network import DATA_BYTES
+from harness.operations import assert_works, exchange, keep_exchanging, keep_reducing
+
+# The least there is, which keeps these tests short.
+PEER_TIMEOUT_S = 2
+
+
+@pytest.fixture
+def start(network, place):
+    """Joins a job, and opens all its links. Two hosts have just one route."""
+
+    def start(placement, peer_timeout=PEER_TIMEOUT_S):
+        for _ in set(placement):
+            network.add_host([4])
+        job = place(placement, OARLOCK_PEER_TIMEOUT=peer_timeout or "")
+        job.join(network.hosts[0].address[4])
+        job.run(lambda comm: exchange(comm, DATA_BYTES))
+        return job
+
+    return start
+
+
+def test_all_ranks_of_a_silent_host_are_lost_within_five_seconds_by_default(network, start):
+    job = start([0, 1, 0, 2, 1], peer_timeout=None)
+    job.start(lambda comm: keep_reducing(comm, 100_000))
+    assert job[0].is_busy_after(0.2)
+    survivors, silent = job.without(0, 2), job.only(0, 2)
+    with within(SILENCE_S):
+        network.unplug(network.hosts[0])
+        assert_blame(survivors.errors(), oarlock.PeerLost, job, [0, 2])
+    assert isinstance(shared_error(silent.errors()), oarlock.PeerLost)
+
+    with within(SILENCE_S):
+        survivors.start(shrink)
+        assert_left_out(silent)
+        assert_regrouped(survivors)
+    network.plug(network.hosts[0])
+    assert_left_out(silent)
+    survivors.run(exchange)
+
+
+def test_a_silent_host_is_noticed_with_nothing_to_send(network, start):
+    job = start([0, 1])
+    job[0].start(lambda comm: comm.recv(bytearray(1), 1))
+    assert job[0].is_busy_after(0.5)
+    with within(PEER_TIMEOUT_S + 1):
+        network.unplug(network.hosts[1])
+        assert_blame([job[0].error()], oarlock.PeerLost, job, [1])
+
+
+def test_an_outage_of_a_second_harms_nothing(network, start):
+    job = start([0, 1, 2], peer_timeout=None)
+    network.unplug(network.hosts[1])
+    job.start(lambda comm: exchange(comm, 4_000_000))
+    assert job[0].is_busy_after(1)
+    network.plug(network.hosts[1])
+    job.results()
+    time.sleep(3.5)  # Until the peer timeout has passed.
+    job.run(exchange)
+
+
+@pytest.mark.parametrize(("verdict", "ends"), [("drop", [0, 2]), ("reset", [1, 2])])
+def test_two_hosts_that_lose_only_each_other_are_a_failed_link(network, start, verdict, ends):
+    job = start([0, 1, 2])
+    job.start(keep_exchanging)
+    with within(SILENCE_S):
+        network.partition([network.hosts[ends[0]]], [network.hosts[ends[1]]], verdict)
+        assert_blame(job.errors(), oarlock.LinkFailed, job, ends)
+    network.heal()
+    assert_shrinks_to(job)
+    job.run(exchange)
+
+
+def test_a_link_that_cannot_be_remade_fails_the_shrink(network, start):
+    job = start([0, 1, 2])
+    network.partition(network.hosts[1:2], network.hosts[2:], "reject")
+    assert_blame(job.fail(keep_exchanging), oarlock.LinkFailed, job, [1, 2])
+    with within(2 * SILENCE_S):
+        errors = job.fail(lambda comm: repr(comm.shrink()))
+    assert_blame(errors, oarlock.LinkFailed, job, [1, 2])
+
+
+def test_a_data_connection_that_breaks_alone_is_a_failed_link_that_loses_nobody(network, start):
+    job = start([0, 1, 2, 2])
+    for fault, ends in ("reset", [1, 3]), ("reset", [1, 3]), ("black_hole", [0, 2]):
+        [link] = [it for *ranks, it in network.connections(job) if ranks == ends and it.is_data]
+        job.start(keep_exchanging)
+        with within(SILENCE_S):
+            getattr(link, fault)()
+            assert_blame(job.errors(), oarlock.LinkFailed, job, ends)
+        assert_shrinks_to(job)
+        job.run(lambda comm: exchange(comm, DATA_BYTES))
+
+
+def test_broken_control_connections_are_remade_with_no_error(network, start):
+    job = start([0, 1, 2])
+    for pause_s in 0.5, PEER_TIMEOUT_S + 1:
+        lines = [line for *_, line in network.connections(job) if not line.is_data]
+        assert lines
+        job.without(0).start(assert_works)
+        for line in lines:
+            line.reset()
+        assert job[1].is_busy_after(pause_s)
+        job[0].start(assert_works)
+        job.results()
+
+    # The new ones watch as the old ones did.
+    with within(DEATH_S):
+        job[2].kill()
+        errors = job.without(2).fail(lambda comm: comm.recv(bytearray(1)))
+    assert_blame(errors, oarlock.PeerLost, job, [2])
+
+
+@pytest.mark.parametrize(
+    ("placement", "winners", "verdict"),
+    [
+        ([0, 1, 1, 0], [0, 3], "drop"),
+        ([0, 1, 1, 0], [0, 3], "reset"),
+        ([0, 1, 2], [1, 2], "reject"),
+    ],
+    ids=["tie-drop", "tie-reset", "majority-reject"],
+)
+def test_only_one_side_of_a_partition_goes_on(network, start, placement, winners, verdict):
+    job = start(placement)
+    job.start(keep_exchanging)
+    with within(SILENCE_S):
+        network.partition(network.hosts[:1], network.hosts[1:], verdict)
+        errors = job.errors()
+    assert all(isinstance(it, oarlock.PeerLost | oarlock.LinkFailed) for it in errors), errors
+    shared_error([errors[rank] for rank in winners])
+
+    with within(2 * SILENCE_S):
+        job.only(*winners).start(shrink)
+        assert_left_out(job.without(*winners))
+        assert_regrouped(job.only(*winners))
+    network.heal()
+    assert_left_out(job.without(*winners))
+    job.only(*winners).run(exchange)
+
+
+@pytest.mark.parametrize("waves", [[[0], [2], [0]], [[0, 1, 3]]], ids=["one by one", "at once"])
+def test_one_rank_of_four_goes_on_when_those_on_other_hosts_are_killed(start, waves):
+    job = start([0, 1, 2, 3])
+    for victims in waves:
+        job.start(keep_exchanging)
+        with within(DEATH_S):
+            for rank in job.only(*victims):
+                rank.kill()
+            error = shared_error(job.without(*victims).errors())
+        assert isinstance(error, oarlock.PeerLost), repr(error)
+        assert error.ranks and set(error.ranks) <= set(victims), repr(error)
+        job = job.without(*victims)
+        assert_shrinks_to(job)
