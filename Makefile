@@ -13,7 +13,7 @@ export PATH := $(BIN):$(PATH)
 # Without cached bytecode, every rank would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo examples test test-system lint format bench bench-torch install
+.PHONY: demo examples test test-system chaos network-tools lint format bench bench-torch install
 
 demo: install
 	$(TWO_RANKS) examples/digits.py
@@ -28,10 +28,16 @@ test: lint install
 	"$(BIN)/pytest"
 
 # Needs root: these tests make hosts out of network namespaces.
-test-system: install
-	@test "$$(id -u)" = 0 || { echo "make test-system needs root" >&2; exit 1; }
-	command -v ip || { apt-get update && apt-get install -y iproute2; }
+test-system: network-tools install
 	"$(BIN)/pytest" tests/system
+
+# Needs root too. To repeat a run: make chaos CHAOS="--faults 1000 --seed 7"
+chaos: network-tools install
+	PYTHONPATH=tests "$(BIN)/python" -m chaos $(CHAOS)
+
+network-tools:
+	@test "$$(id -u)" = 0 || { echo "making network namespaces needs root" >&2; exit 1; }
+	command -v ip && command -v nft || { apt-get update && apt-get install -y iproute2 nftables; }
 
 lint: .venv/dependencies
 	cargo fmt --all --check

@@ -1,0 +1,9 @@
+"""Random faults, inflicted on jobs of real processes that span hosts. It needs root.
+
+    PYTHONPATH=tests python -m chaos --faults 1000 --seed 7
+
+A job makes checked collectives, suffers a fault, shrinks and goes on, until too few ranks are left
+and a new job takes its place. The run fails on a hang, a wrong value, survivors that disagree, a
+false accusation, two live groups or a leftover. A seed and the number of jobs fix the faults, their
+victims and the calls, but not the timing.
+"""

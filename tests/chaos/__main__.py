@@ -1,0 +1,112 @@
+"""Deals the faults to lanes, each a process that runs one job after another, and reports."""
+
+import argparse
+import contextlib
+import io
+import multiprocessing
+import os
+import random
+import statistics
+import sys
+import time
+import traceback
+from collections import defaultdict
+from multiprocessing import connection
+
+# Before NumPy loads: a process that forks should have no threads.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import chaos
+from chaos.crew import PEER_TIMEOUT_S, Crew
+from chaos.faults import FAULTS, TIMEOUT_S
+
+
+def run_lane(seed, names, report, stop):
+    """Reports each fault's name and delays, or else the story of a job that went wrong."""
+    dice = random.Random(seed)
+    while names and not stop.is_set():
+        history, logs = [], io.StringIO()
+        try:
+            with contextlib.redirect_stderr(logs), Crew(dice, history) as crew:
+                while names and crew.is_large_enough() and not stop.is_set():
+                    name = names.pop()
+                    history.append(f"{name}, among {crew.describe(crew.job)}")
+                    delays = FAULTS[name](crew)
+                    crew.settle()
+                    report.send((name, delays))
+        except Exception:
+            story = [f"A job of lane {seed} went wrong. Its history:", *history, ""]
+            story += [traceback.format_exc(), "Its ranks' stderr:", logs.getvalue()]
+            report.send("\n".join(story))
+            return
+
+
+def run(names, seed, jobs):
+    """Returns the delays of each kind of fault, and the stories of what went wrong."""
+    fork = multiprocessing.get_context("fork")
+    stop, lanes = fork.Event(), {}
+    for number in range(jobs):
+        ours, theirs = fork.Pipe(duplex=False)
+        with theirs:
+            arguments = f"{seed}/{number}", names[number::jobs], theirs, stop
+            lanes[ours] = fork.Process(target=run_lane, args=arguments)
+            lanes[ours].start()
+
+    delays, stories = defaultdict(list), []
+    while lanes:
+        for reports in connection.wait(lanes):
+            try:
+                report = reports.recv()
+            except EOFError:
+                lanes.pop(reports).join()
+                continue
+            if isinstance(report, str):
+                stories.append(report)
+                stop.set()
+                continue
+            delays[report[0]].append(report[1])
+            if (count := sum(map(len, delays.values()))) % 50 == 0:
+                print(f"{count} faults", flush=True)
+    return delays, stories
+
+
+def print_table(delays):
+    print("\nSeconds until the last survivor has its error, and from then until all have shrunk.")
+    print(
+        f"The peer timeout is {PEER_TIMEOUT_S} s, and in a long freeze the timeout {TIMEOUT_S} s.\n"
+    )
+    print("| Fault | Count | Error, median | Error, maximum | Shrink, median | Shrink, maximum |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name in filter(delays.__contains__, FAULTS):
+        columns = zip(*filter(None, delays[name]), strict=True)
+        cells = [f"{pick(column):.2f}" for column in columns for pick in (statistics.median, max)]
+        print("|", " | ".join([name, str(len(delays[name])), *(cells or ["-"] * 4)]), "|")
+    print()
+
+
+def main():
+    parser = argparse.ArgumentParser("chaos", description=chaos.__doc__.splitlines()[0])
+    parser.add_argument("--faults", type=int, default=1000, help="how many, in all")
+    parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
+    parser.add_argument("--jobs", type=int, default=6, help="how many run side by side")
+    parser.add_argument("--only", nargs="+", choices=FAULTS, default=list(FAULTS), metavar="FAULT")
+    options = parser.parse_args()
+    if os.geteuid() != 0:
+        parser.error("making network namespaces needs root")
+
+    print(f"--faults {options.faults} --seed {options.seed} --jobs {options.jobs}", flush=True)
+    names = [options.only[index % len(options.only)] for index in range(options.faults)]
+    random.Random(options.seed).shuffle(names)
+    began = time.monotonic()
+    delays, stories = run(names, options.seed, options.jobs)
+
+    print_table(delays)
+    survived = sum(map(len, delays.values()))
+    if stories or survived < options.faults:
+        print(*stories, sep="\n", flush=True)
+        sys.exit(f"Seed {options.seed} failed, with {survived} faults survived")
+    print(f"All {survived} faults were survived, in {time.monotonic() - began:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

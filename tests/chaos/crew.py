@@ -1,0 +1,160 @@
+"""One job with its hosts, and the checks on what it does and leaves."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+import oarlock
+from chaos.process import ForkedRank
+from chaos.work import BUSY_S, ride_out
+from harness.faults import name_of, shared_error
+from harness.job import PATIENCE_S, Job, eventually
+from harness.network import DATA_BYTES, Network
+from harness.operations import exchange
+from harness.system import descriptors_and_threads
+
+PEER_TIMEOUT_S = 2
+
+# Survivors may watch each other over control connections that they did not need before.
+SPARE_DESCRIPTORS = 2
+
+
+class Crew:
+    """`job` holds the ranks that are left, in their order. `history` gets a line for each event."""
+
+    def __init__(self, dice, history):
+        self.dice, self.history = dice, history
+        self.job, self._baselines = Job(), {}
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            self.network = Network()
+            stack.callback(self.network.delete)
+            self._folder = stack.enter_context(tempfile.TemporaryDirectory())
+            stack.callback(lambda: self.dismiss(self.job))
+            self._shared_files = shared_files()
+            self._join()
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, failure, *_):
+        with self._cleanup:
+            if failure is None:
+                self._finish()
+        names = {namespace.name for namespace in [self.network.switch, *self.network.hosts]}
+        assert not names & set(os.listdir("/run/netns")), "a namespace is left"
+
+    def _join(self):
+        family = self.dice.choice([4, 6])
+        hosts = [self.network.add_host([family]) for _ in range(self.dice.randint(2, 4))]
+        placement = hosts + self.dice.choices(hosts, k=self.dice.randint(5, 8) - len(hosts))
+        self.dice.shuffle(placement)
+        settings = {
+            "OARLOCK_PEER_TIMEOUT": PEER_TIMEOUT_S,
+            "OARLOCK_SECRET": "sesame",
+            "OARLOCK_TRANSPORT": self.dice.choice(["auto", "auto", "tcp"]),
+        }
+        self.history.append(f"a job on IPv{family}, transport {settings['OARLOCK_TRANSPORT']}")
+        self.job.extend(ForkedRank(host, TMPDIR=self._folder, **settings) for host in placement)
+        self.job.join(placement[0].address[family])
+        self.settle()
+
+    def _finish(self):
+        self.job.run(lambda comm: comm.close())
+        statuses = [rank.exit() for rank in self.job]
+        assert not any(statuses), f"the ranks' exit statuses are {statuses}"
+        for host in self.network.hosts:
+            pids = subprocess.check_output(["ip", "netns", "pids", host.name], text=True)
+            assert not pids, f"processes are left: {pids.split()}"
+        files = [*os.listdir(self._folder), *shared_files() - self._shared_files]
+        assert not files, f"files are left: {files}"
+
+    def dismiss(self, ranks):
+        self.job = Job(rank for rank in self.job if rank not in ranks)
+        for rank in ranks:
+            print(f"pid {rank.pid}:", file=sys.stderr)
+            rank.discard()
+
+    @property
+    def hosts(self):
+        """Those that still have ranks."""
+        return [host for host in self.network.hosts if any(r.host is host for r in self.job)]
+
+    def is_large_enough(self):
+        """Whether any fault can strike, and leave a majority."""
+        return len(self.job) >= 3 and len(self.hosts) >= 2
+
+    def describe(self, ranks):
+        return ", ".join(
+            f"rank {self.job.index(rank)} (host {self.network.hosts.index(rank.host)}, "
+            f"pid {rank.pid})"
+            for rank in ranks
+        )
+
+    def note(self, event):
+        self.history.append(f"    {event}")
+
+    def settle(self):
+        """Opens every link, and checks that no rank holds more than when it first did that."""
+
+        def usage():
+            return [descriptors_and_threads(rank.pid) for rank in self.job]
+
+        self.job.run(lambda comm: setattr(comm, "timeout", PATIENCE_S / 3))
+        self.job.run(lambda comm: exchange(comm, DATA_BYTES))
+        self._baselines = self._baselines or dict(zip(self.job, usage(), strict=True))
+        limits = np.add([self._baselines[rank] for rank in self.job], [SPARE_DESCRIPTORS, 0])
+        try:
+            eventually(lambda: (usage() <= limits).all())
+        except AssertionError:
+            raise AssertionError(f"descriptors and threads: {usage()}, over {limits}") from None
+
+    def start(self, *, seconds=PATIENCE_S / 2, timeout=PATIENCE_S / 3, doomed=()):
+        """Sets the ranks to work, and returns at the moment for the fault."""
+        seed, pids = self.dice.getrandbits(32), {rank.pid for rank in doomed}
+        until = time.monotonic() + BUSY_S + seconds
+        self.job.start(lambda _: ride_out(seed, until, timeout, pids))
+        time.sleep(self.dice.uniform(0.02, 1.2 * BUSY_S))
+        self._struck_at = time.monotonic()
+
+    def expect_no_error(self):
+        for outcome in self.job.results():
+            assert not outcome.errors, f"a false accusation: {outcome}"
+
+    def expect_recovery(self, kinds, culprits, lost=()):
+        """All but the `lost` blame some of the culprits, and go on together.
+
+        Returns the ranks that they blamed, and the seconds that the error and the shrink took.
+        """
+        survivors = Job(rank for rank in self.job if rank not in lost)
+        outcomes = survivors.results()
+        assert all(outcome.errors for outcome in outcomes), f"it went unnoticed: {outcomes}"
+        error = shared_error([outcome.errors[0] for outcome in outcomes])
+        self.note(f"{type(error).__name__}: {str(error).splitlines()[0]}")
+        blamed = self.job.only(*error.ranks)
+        assert isinstance(error, kinds), f"the wrong kind of error: {error!r}"
+        assert blamed and set(blamed) <= set(culprits), f"a false accusation: {error!r}"
+        assert name_of(self.job, error.ranks[0]) in str(error), f"nobody is named: {error!r}"
+
+        for outcome in outcomes:
+            assert outcome.members == [rank.pid for rank in survivors], f"wrong group: {outcome}"
+        for later in zip(*(outcome.errors[1:] for outcome in outcomes), strict=True):
+            cause = str(shared_error(later)).splitlines()[0]
+            is_just = any(f"pid {rank.pid})" in cause for rank in lost)
+            assert is_just and isinstance(later[0], oarlock.PeerLost), f"and then {later[0]!r}"
+        failed_at = max(outcome.failed_at for outcome in outcomes)
+        ended_at = max(outcome.ended_at for outcome in outcomes)
+        return blamed, (failed_at - self._struck_at, ended_at - failed_at)
+
+    def expect_refusal(self, ranks):
+        for outcome in Job(ranks).results():
+            assert outcome.refusal is not None, f"a second live group: {outcome}"
+
+
+def shared_files():
+    return {name for name in os.listdir("/dev/shm") if "oarlock" in name}
