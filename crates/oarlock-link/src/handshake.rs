@@ -16,10 +16,13 @@ const NONCE_AT: usize = JOB_AT + 16;
 const GREETING_BYTES: usize = NONCE_AT + 16;
 const PROOF_BYTES: usize = blake3::OUT_LEN;
 
+/// What stands for a job in a greeting.
+pub type JobId = [u8; 16];
+
 /// What a process must hold to be let in.
 #[derive(Clone)]
 pub struct Credentials {
-    job: [u8; 16],
+    job: JobId,
     key: [u8; 32],
 }
 
@@ -28,6 +31,11 @@ impl Credentials {
     pub fn new(job: &[u8], secret: &[u8]) -> Credentials {
         let job = *blake3::hash(job).as_bytes().first_chunk().expect("a hash is 32 bytes");
         Credentials { job, key: blake3::derive_key("oarlock handshake 1", secret) }
+    }
+
+    /// The job's id, as a caller that is turned away sees it.
+    pub fn job(&self) -> JobId {
+        self.job
     }
 }
 
@@ -49,9 +57,9 @@ pub enum Refusal {
         "it speaks oarlock's wire version {0}, not {WIRE_VERSION}: install one release on all hosts"
     )]
     Version(u32),
-    /// The job ids differ.
+    /// The other end is of this job.
     #[error("it belongs to another job, or to another start of this one")]
-    OtherJob,
+    OtherJob(JobId),
     /// The secrets differ.
     #[error("it has a different secret: give all ranks the same OARLOCK_SECRET")]
     WrongSecret,
@@ -78,9 +86,13 @@ impl Handshake {
         Handshake { credentials, is_dialer, ours, theirs: None }
     }
 
+    pub(crate) fn was_greeted(&self) -> bool {
+        self.theirs.is_some()
+    }
+
     /// How many bytes `handle` takes next.
     pub(crate) fn wanted(&self) -> usize {
-        if self.theirs.is_none() { GREETING_BYTES } else { PROOF_BYTES }
+        if self.was_greeted() { PROOF_BYTES } else { GREETING_BYTES }
     }
 
     /// Takes the other end's next bytes, and returns whether it is now let in. Whatever this adds
@@ -105,13 +117,14 @@ impl Handshake {
     fn check_greeting(&self, bytes: &[u8]) -> Result<[u8; GREETING_BYTES], Refusal> {
         let greeting: [u8; GREETING_BYTES] = bytes.try_into().map_err(|_| Refusal::Stranger)?;
         let version = u32::from_le_bytes(bytemuck::pod_read_unaligned(&bytes[VERSION_AT..JOB_AT]));
+        let job: JobId = bytemuck::pod_read_unaligned(&bytes[JOB_AT..NONCE_AT]);
         // A socket that dials a free local port can reach itself, and hear its own greeting.
         if !greeting.starts_with(MAGIC) || greeting == self.ours {
             Err(Refusal::Stranger)
         } else if version != WIRE_VERSION {
             Err(Refusal::Version(version))
-        } else if greeting[JOB_AT..NONCE_AT] != self.credentials.job {
-            Err(Refusal::OtherJob)
+        } else if job != self.credentials.job {
+            Err(Refusal::OtherJob(job))
         } else {
             Ok(greeting)
         }
@@ -161,7 +174,8 @@ mod tests {
         let with = |job, secret| shake(credentials("job", "secret"), credentials(job, secret)).0;
         assert_eq!(with("job", "secret"), [Ok(true); 2]);
         assert_eq!(with("job", "other"), [Err(Refusal::WrongSecret); 2]);
-        assert_eq!(with("other", "secret"), [Err(Refusal::OtherJob); 2]);
+        let refusal = |job| Err(Refusal::OtherJob(credentials(job, "").job()));
+        assert_eq!(with("other", "secret"), [refusal("other"), refusal("job")]);
     }
 
     #[test]

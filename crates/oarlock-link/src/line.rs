@@ -14,6 +14,9 @@ use crate::{Credentials, Refusal, random};
 /// The longest message: the roster of a very large job.
 const MESSAGE_BYTES_MAX: usize = 64 << 20;
 
+/// The longest message from a caller that has not been admitted.
+const STRANGER_BYTES_MAX: usize = 4 << 10;
+
 /// A buffer grows by at most this much beyond what has really arrived.
 const READ_BYTES: usize = 64 << 10;
 
@@ -23,7 +26,7 @@ pub(crate) type Socket = Uninherited<TcpStream>;
 /// Why a line ended.
 #[derive(Debug, thiserror::Error)]
 pub enum Hangup {
-    /// The other end closed it.
+    /// The other end closed it in the plain way, as the end of a process does.
     #[error("the connection was closed")]
     Closed,
     /// The handshake failed.
@@ -34,19 +37,6 @@ pub enum Hangup {
     Broken(#[from] io::Error),
 }
 
-impl Hangup {
-    /// Whether the other end closed the line. If it had unread bytes, that comes as a reset.
-    pub fn is_by_peer(&self) -> bool {
-        match self {
-            Hangup::Closed => true,
-            Hangup::Refused(_) => false,
-            Hangup::Broken(error) => {
-                matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
-            }
-        }
-    }
-}
-
 pub(crate) enum Heard {
     Opened,
     Message(Vec<u8>),
@@ -54,11 +44,14 @@ pub(crate) enum Heard {
 
 pub(crate) struct Line {
     pub(crate) socket: Socket,
+    pub(crate) is_admitted: bool,
     expecting: Expecting,
     incoming: Vec<u8>,
     /// Shared, since one message may go to thousands of lines.
     outgoing: VecDeque<Arc<[u8]>>,
     written: usize,
+    /// A socket reports its error once, and then reads as if it had been closed in the plain way.
+    write_fault: Option<io::Error>,
 }
 
 enum Expecting {
@@ -77,11 +70,24 @@ impl Line {
         let handshake = Handshake::new(credentials, is_dialer, random()?, &mut greeting);
         let expecting = Expecting::Handshake(Box::new(handshake));
         let outgoing = VecDeque::from([greeting.into()]);
-        Ok(Line { socket, expecting, incoming: Vec::new(), outgoing, written: 0 })
+        Ok(Line {
+            socket,
+            is_admitted: is_dialer,
+            expecting,
+            incoming: Vec::new(),
+            outgoing,
+            written: 0,
+            write_fault: None,
+        })
     }
 
     pub(crate) fn is_open(&self) -> bool {
         !matches!(self.expecting, Expecting::Handshake(_))
+    }
+
+    /// Whether the other end has yet to send its greeting, which a rank does at once.
+    pub(crate) fn is_mute(&self) -> bool {
+        matches!(&self.expecting, Expecting::Handshake(handshake) if !handshake.was_greeted())
     }
 
     pub(crate) fn is_flushed(&self) -> bool {
@@ -92,20 +98,21 @@ impl Line {
         self.outgoing.push_back(bytes);
     }
 
-    /// Writes what the socket takes.
-    pub(crate) fn flush(&mut self) -> io::Result<()> {
+    /// Writes what the socket takes. `hear` reports a broken line, after all that came on it.
+    pub(crate) fn flush(&mut self) {
         while let Some(bytes) = self.outgoing.front() {
             match socket::send(&*self.socket, &[IoSlice::new(&bytes[self.written..])]) {
                 Ok(len) => self.written += len,
                 Err(error) if is_not_yet(&error) => break,
-                Err(error) => return Err(error),
+                // This follows a plain close, or an error that has been reported.
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
+                Err(error) => return self.write_fault = Some(error),
             }
             if self.written == bytes.len() {
                 self.written = 0;
                 self.outgoing.pop_front();
             }
         }
-        Ok(())
     }
 
     /// Reads up to the end of the handshake or of one message, and no further: what follows may be
@@ -126,16 +133,15 @@ impl Line {
                     let mut reply = Vec::new();
                     let verdict = handshake.handle(&bytes, &mut reply);
                     self.queue(reply.into());
-                    let flushed = self.flush();
+                    self.flush();
                     if verdict? {
                         self.expecting = Expecting::Length;
                         return Ok(Some(Heard::Opened));
                     }
-                    flushed?;
                 }
                 Expecting::Length => {
                     let len = u32::from_le_bytes(bytemuck::pod_read_unaligned(&bytes)) as usize;
-                    if len > MESSAGE_BYTES_MAX {
+                    if len > if self.is_admitted { MESSAGE_BYTES_MAX } else { STRANGER_BYTES_MAX } {
                         return Err(io::Error::other("the peer's message is too long").into());
                     }
                     self.expecting = Expecting::Message(len);
@@ -156,9 +162,13 @@ impl Line {
             let read = self.socket.read(&mut self.incoming[filled..]);
             self.incoming.truncate(filled + read.as_ref().map_or(0, |len| *len));
             match read {
-                Ok(0) => return Err(Hangup::Closed),
+                Ok(0) => {
+                    return Err(self.write_fault.take().map_or(Hangup::Closed, Hangup::Broken));
+                }
                 Ok(_) => {}
-                Err(error) if is_not_yet(&error) => return Ok(false),
+                Err(error) if is_not_yet(&error) => {
+                    return self.write_fault.take().map_or(Ok(false), |fault| Err(fault.into()));
+                }
                 Err(error) => return Err(error.into()),
             }
         }

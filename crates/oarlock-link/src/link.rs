@@ -1,6 +1,7 @@
 //! Messages between two ranks, for all groups of a job.
 
 use std::io;
+use std::time::Duration;
 
 use mio::Interest;
 use oarlock_sys::Span;
@@ -45,6 +46,12 @@ impl Link {
     /// Why the link no longer works.
     pub fn fault(&self) -> Option<&io::Error> {
         self.read_fault.as_ref().or(self.write_fault.as_ref())
+    }
+
+    /// For how long the kernel at the other end has been asked for an answer in vain.
+    pub fn ignored_for(&self) -> Duration {
+        let pulse = self.wire.as_ref().and_then(Wire::pulse);
+        pulse.filter(|pulse| pulse.is_overdue).map_or(Duration::ZERO, |pulse| pulse.silence)
     }
 
     /// Posts a send, and writes what the wire takes at once.

@@ -10,18 +10,19 @@ use std::time::{Duration, Instant};
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Registry, Token, Waker};
 use oarlock_sys::fork::Uninherited;
-use oarlock_sys::socket;
+use oarlock_sys::socket::{self, Pulse};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, Type};
 
 use crate::line::{self, Heard, Line};
-use crate::{Credentials, Hangup, Wire};
+use crate::{Credentials, Event, Hangup, LineId, Lines, Wire};
 
-/// Callers that have yet to prove themselves. Beyond this many, the oldest makes room once it has
-/// had its grace. If it was a real rank, it dials again.
-const STRANGERS_MAX: usize = 64;
+/// Callers that have not been admitted. Beyond this many, one makes room once it has had its grace,
+/// which is short if it has said nothing. If it was a real rank, it dials again.
+const STRANGERS_MAX: usize = 32;
 const STRANGER_GRACE: Duration = Duration::from_millis(250);
+const MUTE_GRACE: Duration = Duration::from_millis(10);
 
 /// How soon to look again at a listener whose callers could not be taken.
 const ACCEPT_RETRY: Duration = Duration::from_millis(5);
@@ -31,29 +32,13 @@ const LISTENER: Token = Token(1);
 const FIRST_LINE: usize = 2;
 const FIRST_WIRE: usize = usize::MAX / 2;
 
-/// Names a line. No name is used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct LineId(usize);
-
-/// What a [`Switchboard`] reports.
-#[derive(Debug)]
-pub enum Event<M> {
-    /// A handshake has succeeded, and the line can carry messages.
-    Opened(LineId),
-    /// A message has come.
-    Message(LineId, M),
-    /// A line has ended, perhaps before it opened.
-    Closed(LineId, Hangup),
-    /// The wire to this peer, which was being watched, can move bytes.
-    Ready(usize),
-}
-
 /// Lines that carry messages of type `M`, and the listeners on which they arrive.
 pub struct Switchboard<M> {
     poll: Poll,
     registry: Arc<Registry>,
     readiness: Events,
     credentials: Credentials,
+    probe_period: Duration,
     listeners: Vec<Listener>,
     has_backlog: bool,
     accept_fault: Option<io::Error>,
@@ -82,14 +67,16 @@ pub fn listen(address: SocketAddr) -> io::Result<Listener> {
 }
 
 impl<M: Serialize + DeserializeOwned> Switchboard<M> {
-    /// A switchboard with no lines, whose handshakes use `credentials`.
-    pub fn new(credentials: Credentials) -> io::Result<Switchboard<M>> {
+    /// A switchboard with no lines, whose handshakes use `credentials`. The kernel asks for a
+    /// sign of life on each line and wire that has been quiet for `probe_period`, in whole seconds.
+    pub fn new(credentials: Credentials, probe_period: Duration) -> io::Result<Switchboard<M>> {
         let poll = Poll::new()?;
         Ok(Switchboard {
             registry: Arc::new(poll.registry().try_clone()?),
             poll,
             readiness: Events::with_capacity(256),
             credentials,
+            probe_period,
             listeners: Vec::new(),
             has_backlog: false,
             accept_fault: None,
@@ -101,12 +88,11 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
         })
     }
 
-    /// Closes the listeners, and the lines that have yet to open.
-    pub fn stop_listening(&mut self) {
-        self.listeners.clear();
-        while let Some((id, _)) = self.strangers.pop_first() {
-            self.remove(id);
-        }
+    /// Stops serving the listeners that `is_wanted` picks, and returns them.
+    pub fn take_listeners(&mut self, is_wanted: impl Fn(&Listener) -> bool) -> Vec<Listener> {
+        let mut taken: Vec<Listener> = self.listeners.extract_if(.., |it| is_wanted(it)).collect();
+        taken.iter_mut().for_each(|listener| _ = self.registry.deregister(&mut **listener));
+        taken
     }
 
     /// Changes the credentials for lines that are yet to be made.
@@ -131,38 +117,6 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
         self.accept_fault.as_ref()
     }
 
-    /// Begins a call. An `Opened` or a `Closed` follows, unless the other end never answers.
-    pub fn dial(&mut self, address: SocketAddr) -> io::Result<LineId> {
-        self.add(TcpStream::connect(address)?, true)
-    }
-
-    /// The addresses of this end of a line and of the other.
-    pub fn ends(&self, id: LineId) -> Option<(SocketAddr, SocketAddr)> {
-        let socket = &self.lines.get(&id)?.socket;
-        let plain = |end: SocketAddr| SocketAddr::new(end.ip().to_canonical(), end.port());
-        Some((plain(socket.local_addr().ok()?), plain(socket.peer_addr().ok()?)))
-    }
-
-    /// Makes a line end once the kernel at its other end has been silent for about `limit`.
-    pub fn end_after_silence(&self, id: LineId, limit: Duration) {
-        if let Some(line) = self.lines.get(&id) {
-            // This fails only on a line that has already ended.
-            let _ = socket::fail_after_silence(&*line.socket, limit);
-        }
-    }
-
-    /// Sends a message on each of the lines, which must be open. One that has ended is skipped.
-    pub fn send(&mut self, ids: impl IntoIterator<Item = LineId>, message: &M) {
-        let bytes = line::enclose(&postcard::to_stdvec(message).expect("messages are plain data"));
-        for id in ids {
-            if let Some(line) = self.lines.get_mut(&id) {
-                line.queue(Arc::clone(&bytes));
-                // The reading side reports a broken line, after all that came on it.
-                let _ = line.flush();
-            }
-        }
-    }
-
     /// Whether the peers' kernels have all that was sent to them.
     pub fn is_flushed(&self) -> bool {
         let is_flushed =
@@ -170,15 +124,15 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
         self.lines.values().filter(|line| line.is_open()).all(is_flushed)
     }
 
-    /// Ends a line, with no event.
-    pub fn close(&mut self, id: LineId) {
-        self.remove(id);
-    }
-
     /// Turns a line, on which no more messages travel, into the wire to `peer`.
     pub fn make_wire(&mut self, id: LineId, peer: usize) -> io::Result<Wire> {
         let line = self.remove(id).filter(Line::is_flushed).ok_or(ErrorKind::ConnectionReset)?;
         Ok(Wire::tcp(line.socket, Arc::clone(&self.registry), Token(FIRST_WIRE + peer)))
+    }
+
+    /// Whether there may be more events already, although `next` has returned `None`.
+    pub fn has_more(&self) -> bool {
+        !self.due.is_empty()
     }
 
     /// Returns the next event. `None` after `limit`, or sooner if the thread was woken.
@@ -215,15 +169,14 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
         for index in 0..self.listeners.len() {
             while !self.has_backlog {
                 let is_full = self.strangers.len() >= STRANGERS_MAX;
-                let oldest = self.strangers.first_key_value().map(|(id, since)| (*id, *since));
-                let evicted = oldest.filter(|_| is_full);
-                if evicted.is_some_and(|(_, since)| since.elapsed() < STRANGER_GRACE) {
+                let evicted = is_full.then(|| self.expendable_stranger()).flatten();
+                if is_full && evicted.is_none() {
                     self.has_backlog = true;
                     break;
                 }
                 match self.listeners[index].accept() {
                     Ok((socket, _)) => {
-                        evicted.map(|(id, _)| self.remove(id));
+                        evicted.into_iter().for_each(|id| self.reset(id));
                         if let Ok(id) = self.add(socket, false) {
                             self.strangers.insert(id, Instant::now());
                         }
@@ -235,11 +188,17 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
         }
     }
 
+    fn expendable_stranger(&self) -> Option<LineId> {
+        let grace = |id| if self.lines[id].is_mute() { MUTE_GRACE } else { STRANGER_GRACE };
+        self.strangers.iter().find(|(id, since)| since.elapsed() >= grace(id)).map(|(id, _)| *id)
+    }
+
     fn add(&mut self, socket: TcpStream, is_dialer: bool) -> io::Result<LineId> {
         let mut line = Line::new(Uninherited::new(socket), self.credentials.clone(), is_dialer)?;
         let id = LineId(FIRST_LINE + self.lines_made);
         self.lines_made += 1;
         line.socket.set_nodelay(true)?;
+        socket::keep_probing(&*line.socket, self.probe_period)?;
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.registry.register(&mut *line.socket, Token(id.0), interest)?;
         self.lines.insert(id, line);
@@ -255,27 +214,59 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
 
     fn attend(&mut self, id: LineId) -> Option<Event<M>> {
         let line = self.lines.get_mut(&id)?;
-        let flushed = line.flush();
-        let event = match (line.hear(), flushed) {
-            (Ok(Some(Heard::Opened)), _) => Event::Opened(id),
-            (Ok(Some(Heard::Message(bytes))), _) => match postcard::from_bytes(&bytes) {
+        line.flush();
+        let event = match line.hear() {
+            Ok(None) => return None,
+            Ok(Some(Heard::Opened)) => Event::Opened(id),
+            Ok(Some(Heard::Message(bytes))) => match postcard::from_bytes(&bytes) {
                 Ok(message) => Event::Message(id, message),
                 Err(error) => {
                     Event::Closed(id, io::Error::new(ErrorKind::InvalidData, error).into())
                 }
             },
-            (Err(Hangup::Refused(refusal)), _) => Event::Closed(id, refusal.into()),
-            // A socket reports its error once, and the write may have been the one to get it.
-            (_, Err(error)) => Event::Closed(id, error.into()),
-            (Err(hangup), Ok(())) => Event::Closed(id, hangup),
-            (Ok(None), Ok(())) => return None,
+            Err(hangup) => Event::Closed(id, hangup),
         };
-        if let Event::Closed(..) = event {
-            self.remove(id);
-        } else {
-            self.strangers.remove(&id);
-            self.due.push_back(Token(id.0));
+        match &event {
+            // A reset could overtake the bytes that tell the other end why.
+            Event::Closed(_, Hangup::Refused(_)) => drop(self.remove(id)),
+            Event::Closed(..) => self.reset(id),
+            _ => self.due.push_back(Token(id.0)),
         }
         Some(event)
+    }
+}
+
+impl<M: Serialize + DeserializeOwned> Lines<M> for Switchboard<M> {
+    fn dial(&mut self, address: SocketAddr) -> io::Result<LineId> {
+        self.add(TcpStream::connect(address)?, true)
+    }
+
+    fn admit(&mut self, id: LineId) {
+        self.strangers.remove(&id);
+        self.lines.entry(id).and_modify(|line| line.is_admitted = true);
+    }
+
+    fn send(&mut self, ids: impl IntoIterator<Item = LineId>, message: &M) {
+        let bytes = line::enclose(&postcard::to_stdvec(message).expect("messages are plain data"));
+        for id in ids {
+            if let Some(line) = self.lines.get_mut(&id) {
+                line.queue(Arc::clone(&bytes));
+                line.flush();
+            }
+        }
+    }
+
+    fn reset(&mut self, id: LineId) {
+        self.remove(id).map(|line| socket::reset_on_close(&*line.socket));
+    }
+
+    fn pulse(&self, id: LineId) -> Option<Pulse> {
+        socket::pulse(&*self.lines.get(&id)?.socket)
+    }
+
+    fn ends(&self, id: LineId) -> Option<(SocketAddr, SocketAddr)> {
+        let socket = &self.lines.get(&id)?.socket;
+        let plain = |end: SocketAddr| SocketAddr::new(end.ip().to_canonical(), end.port());
+        Some((plain(socket.local_addr().ok()?), plain(socket.peer_addr().ok()?)))
     }
 }

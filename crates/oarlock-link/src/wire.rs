@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use mio::{Interest, Registry, Token};
-use oarlock_sys::socket;
+use oarlock_sys::socket::{self, Pulse};
 
 use crate::line::Socket;
 use crate::pipe::Pipe;
@@ -81,6 +81,11 @@ impl Wire {
         if outcome.is_ok() {
             *watched = interest;
         }
+    }
+
+    pub(crate) fn pulse(&self) -> Option<Pulse> {
+        let Kind::Tcp(tcp) = &self.0 else { return None };
+        socket::pulse(&*tcp.socket)
     }
 
     /// Whether closing now could lose bytes that were written.

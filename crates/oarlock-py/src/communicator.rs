@@ -285,6 +285,15 @@ impl Communicator {
         Ok(Communicator::new(py, core))
     }
 
+    /// Returns a communicator of the ranks that are left after a failure, numbered in order, and
+    /// closes this one. All of them call it. It raises on a rank that a `Timeout` named, and on
+    /// ranks that are no majority of those that may be alive.
+    fn shrink(&self, py: Python<'_>) -> PyResult<Communicator> {
+        let core = interrupt::in_core(py, || self.core().shrink());
+        work::settle(py);
+        Ok(Communicator::new(py, core?))
+    }
+
     /// Fails the communicator and what is pending on it, on all ranks. Any thread may call it.
     fn abort(&self, py: Python<'_>) {
         py.detach(|| self.core().abort());

@@ -160,6 +160,16 @@ impl Communicator {
         self.0.set_timeout(timeout);
     }
 
+    /// Returns a communicator of the ranks that are left after a failure, numbered in order, and
+    /// closes this one. All of them call it.
+    ///
+    /// Ranks that a [`Timeout`](crate::ErrorKind::Timeout) named are left out, and so are those
+    /// that don't call it within the timeout. The survivors must be a majority of the ranks that
+    /// are not proven dead; a tie goes to the side with the lowest rank. It fails on any other rank.
+    pub fn shrink(&self) -> Result<Communicator> {
+        self.0.shrink().map(Communicator)
+    }
+
     /// Fails the communicator and what is pending on it, on all ranks. Any thread may call it.
     pub fn abort(&self) {
         self.0.abort();

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+pub use oarlock_control::ErrorKind;
+use oarlock_control::{Claim, Failure};
 
 /// The result of a call.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -11,41 +12,19 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// Why a call failed.
 ///
 /// Any kind but [`ErrorKind::InvalidArgument`] fails the communicator on all its ranks: later
-/// calls return the same error.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Error(Arc<Details>);
-
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Details {
-    kind: ErrorKind,
-    ranks: Vec<usize>,
-    message: String,
-}
-
-/// The kinds of [`Error`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum ErrorKind {
-    /// An argument or a setting was refused. Nothing was sent or written.
-    InvalidArgument,
-    /// A rank died, or left while a call still needed it.
-    PeerLost,
-    /// The connection between two ranks broke, or could not be made.
-    LinkFailed,
-    /// Some ranks did not arrive in time.
-    Timeout,
-    /// Ranks disagree on a call, or on the job.
-    Mismatch,
-    /// The communicator was aborted, interrupted or closed.
-    Aborted,
-    /// The system refused something that oarlock needs, such as a port or memory.
-    System,
-}
+/// calls return the same error. The first line of its text is the cause, and any further lines are
+/// the ranks' last calls.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error(Arc<Failure>);
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, ranks: Vec<usize>, message: impl Into<String>) -> Error {
-        Error(Arc::new(Details { kind, ranks, message: message.into() }))
+        Error::of(Failure { kind, ranks, message: message.into() })
+    }
+
+    pub(crate) fn of(failure: Failure) -> Error {
+        Error(Arc::new(failure))
     }
 
     #[cold]
@@ -68,6 +47,21 @@ impl Error {
         let why = "a forked child can't use its parent's communicator: make the call in the parent, \
                    or let the child join a job of its own";
         Error::new(ErrorKind::Aborted, Vec::new(), why)
+    }
+
+    pub(crate) fn failure(&self) -> &Failure {
+        &self.0
+    }
+
+    /// The cause, without the ranks' last calls.
+    pub(crate) fn first_line(&self) -> &str {
+        self.0.message.lines().next().unwrap_or_default()
+    }
+
+    /// This as the cause of a group's failure, outside any call.
+    pub(crate) fn to_claim(&self) -> Claim {
+        let (kind, ranks, why) = (self.kind(), self.ranks().to_vec(), self.first_line().into());
+        Claim { kind, ranks, subject: String::new(), number: None, why }
     }
 
     /// What kind of fault this is.

@@ -28,7 +28,6 @@ mod operation;
 mod parts;
 #[doc(hidden)]
 pub mod raw;
-mod report;
 mod settings;
 mod shared;
 mod trace;

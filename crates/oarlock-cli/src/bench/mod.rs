@@ -79,7 +79,13 @@ pub fn main(options: &Options, mut command_line: Vec<OsString>) -> Result<()> {
             let flags_end = command_line.iter().position(|arg| arg == "--");
             command_line.insert(flags_end.unwrap_or(command_line.len()), "--as-rank".into());
             let grace = Duration::from_secs(1);
-            run::main(run::Options { ranks, grace, no_label: true, command: command_line })
+            run::main(run::Options {
+                ranks,
+                grace,
+                keep_going: false,
+                no_label: true,
+                command: command_line,
+            })
         }
         _ => as_rank(options),
     }

@@ -26,6 +26,10 @@ pub struct Options {
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = crate::parse_seconds)]
     pub grace: Duration,
 
+    /// Let the other ranks go on when one fails; the job succeeds if any rank does
+    #[arg(long)]
+    pub keep_going: bool,
+
     /// Leave standard output as the ranks write it; standard error is still labelled
     #[arg(long)]
     pub no_label: bool,
@@ -48,7 +52,7 @@ pub fn main(options: Options) -> Result<()> {
             .and_then(|mut command| family.spawn(command.envs(environment.of(rank))));
         pids.push(pid.map_err(|cause| not_started(&options, rank, &cause))?);
     }
-    supervisor::watch(&mut family, &pids, &inbox, options.grace)
+    supervisor::watch(&mut family, &pids, &inbox, &options)
 }
 
 fn command(options: &Options, rank: usize, relay: &mut Relay) -> io::Result<Command> {

@@ -11,6 +11,7 @@ use oarlock_sys::process::{self, Family, Signal};
 use signal_hook::iterator::{Handle, Signals};
 use signal_hook::low_level::signal_name;
 
+use super::Options;
 use crate::failure::{Failure, Result};
 use crate::say;
 
@@ -34,27 +35,38 @@ enum Phase {
 }
 
 /// Returns the first failure among the ranks, whose process ids are `pids`.
-pub fn watch(family: &mut Family, pids: &[u32], inbox: &Inbox, grace: Duration) -> Result<()> {
+pub fn watch(family: &mut Family, pids: &[u32], inbox: &Inbox, options: &Options) -> Result<()> {
+    let Options { grace, keep_going, .. } = *options;
+    let mut has_survivor = false;
     let mut running = pids.len();
     let mut outcome = Ok(());
     let mut phase = Phase::Running;
     loop {
         let mut exits = family.reap();
         running -= exits.len();
+        has_survivor |= exits.iter().any(|(_, status)| status.success());
         exits.retain(|(_, status)| !status.success());
+        let rank_of =
+            |pid| pids.iter().position(|&known| known == pid).expect("a member is a rank");
+        for &(pid, status) in exits.iter().filter(|_| keep_going) {
+            say(&format!("rank {} (pid {pid}) has failed: {}", rank_of(pid), fate(status).0));
+        }
         // Of failures seen at once, a crash is the likelier cause and an error exit its effect.
         let first = exits.into_iter().min_by_key(|(_, status)| status.signal().is_none());
         if let (Ok(()), Some((pid, status))) = (&outcome, first) {
-            let rank = pids.iter().position(|&known| known == pid).expect("a member is a rank");
-            outcome = Err(failure(rank, pid, status));
+            let ((fate, status), rank) = (fate(status), rank_of(pid));
+            let message = format!("rank {rank} (pid {pid}) was the first to fail: {fate}");
+            outcome = Err(Failure { message, status });
         }
         if running == 0 {
-            return outcome;
+            return if keep_going && has_survivor { Ok(()) } else { outcome };
         }
 
         let now = Instant::now();
         phase = match phase {
-            Phase::Running if outcome.is_err() => Phase::Reporting(now + REPORT_TIME),
+            Phase::Running if outcome.is_err() && !keep_going => {
+                Phase::Reporting(now + REPORT_TIME)
+            }
             Phase::Reporting(deadline) if now >= deadline => {
                 ask_to_exit(family, Signal::TERM);
                 say("a rank has failed, so the others are told to exit");
@@ -103,8 +115,9 @@ fn ask_to_exit(family: &Family, signal: Signal) {
     family.signal(Signal::CONT); // A stopped rank handles nothing.
 }
 
-fn failure(rank: usize, pid: u32, exit: ExitStatus) -> Failure {
-    let (fate, status) = match exit.signal() {
+/// What became of a rank, and the status that a shell would give it.
+fn fate(exit: ExitStatus) -> (String, i32) {
+    match exit.signal() {
         Some(signal) => {
             let name = signal_name(signal).map_or(format!("signal {signal}"), Into::into);
             (format!("it was killed by {name}"), 128 + signal)
@@ -113,8 +126,7 @@ fn failure(rank: usize, pid: u32, exit: ExitStatus) -> Failure {
             let status = exit.code().unwrap_or(1);
             (format!("it exited with status {status}"), status)
         }
-    };
-    Failure { message: format!("rank {rank} (pid {pid}) was the first to fail: {fate}"), status }
+    }
 }
 
 /// The signals that the launcher gets.

@@ -3,13 +3,14 @@ use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use super::{PATIENCE, Posted, link, pattern, pump_until};
-use crate::{Channel, Credentials, Event, Hangup, LineId, Refusal, Switchboard, listen};
+use crate::{Channel, Credentials, Event, Hangup, LineId, Lines, Refusal, Switchboard, listen};
 
 type Board = Switchboard<Vec<u8>>;
 
 /// A listener, a dialer with this secret, and the listener's address.
 fn boards(secret: &str) -> ([Board; 2], SocketAddr) {
-    let board = |secret: &str| Board::new(Credentials::new(b"job", secret.as_bytes())).unwrap();
+    let board =
+        |secret: &str| Board::new(Credentials::new(b"job", secret.as_bytes()), PATIENCE).unwrap();
     let mut boards = ["secret", secret].map(board);
     let listener = listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
     let address = listener.local_addr().unwrap();
@@ -40,17 +41,40 @@ fn open(boards: &mut [Board; 2], address: SocketAddr) -> [LineId; 2] {
 #[test]
 fn messages_arrive_whole_and_before_the_hangup() {
     let (mut boards, address) = boards("secret");
-    let [_, line] = open(&mut boards, address);
+    let [taken, line] = open(&mut boards, address);
+    boards[0].admit(taken);
     for len in [0, 5 << 20, 1] {
         boards[1].send([line], &pattern(len, len));
         if len == 1 {
-            boards[1].close(line);
+            boards[1] = Board::new(Credentials::new(b"", b""), PATIENCE).unwrap();
         }
         let [event, _] = events(&mut boards, [true, false]);
         assert!(matches!(event, Some(Event::Message(_, bytes)) if bytes == pattern(len, len)));
     }
     let [event, _] = events(&mut boards, [true, false]);
     assert!(matches!(event, Some(Event::Closed(_, Hangup::Closed))), "{event:?}");
+}
+
+#[test]
+fn a_reset_is_never_taken_for_a_plain_close() {
+    for writes in 0..3 {
+        let (mut boards, address) = boards("secret");
+        let [taken, line] = open(&mut boards, address);
+        assert!(boards[0].pulse(taken).is_some_and(|pulse| !pulse.is_overdue));
+        boards[1].reset(line);
+        (0..writes).for_each(|_| boards[0].send([taken], &vec![1]));
+        let [event, _] = events(&mut boards, [true, false]);
+        assert!(matches!(event, Some(Event::Closed(_, Hangup::Broken(_)))), "{event:?}");
+    }
+}
+
+#[test]
+fn a_caller_that_is_not_admitted_may_say_little() {
+    let (mut boards, address) = boards("secret");
+    let [_, line] = open(&mut boards, address);
+    boards[1].send([line], &pattern(0, 5000));
+    let [event, _] = events(&mut boards, [true, false]);
+    assert!(matches!(event, Some(Event::Closed(_, why)) if why.to_string().contains("too long")));
 }
 
 #[test]

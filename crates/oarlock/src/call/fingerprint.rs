@@ -3,7 +3,6 @@
 use std::fmt;
 
 use oarlock_reduce::{DType, Op};
-use serde::{Deserialize, Serialize};
 
 /// The most ranks that a fingerprint can name as a root.
 pub(crate) const RANKS_MAX: usize = 1 << 23;
@@ -74,7 +73,7 @@ impl Kind {
 }
 
 /// All that ranks must agree on in a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Fingerprint {
     /// The type, root, operation and reduce op.
     pub(crate) word: u64,
@@ -106,6 +105,12 @@ impl Fingerprint {
         Fingerprint { word: self.word | PACKED, bytes: bytes as u64 }
     }
 
+    /// For a report on a send or a receive, whose own fingerprints are alike and have no length.
+    pub(crate) fn describing(self, kind: Kind, bytes: usize) -> Fingerprint {
+        let word = self.word & !(15 << KIND_SHIFT) | (kind as u64) << KIND_SHIFT;
+        Fingerprint { word, bytes: bytes as u64 }
+    }
+
     pub(crate) fn kind(self) -> Option<Kind> {
         Kind::ALL.get((self.word >> KIND_SHIFT & 15) as usize).copied()
     }
@@ -117,6 +122,18 @@ impl Fingerprint {
             Some((dtype, size @ 1..)) => format!("{} {dtype} values", bytes / size),
             _ => format!("{bytes} bytes"),
         }
+    }
+}
+
+impl From<[u64; 2]> for Fingerprint {
+    fn from([word, bytes]: [u64; 2]) -> Fingerprint {
+        Fingerprint { word, bytes }
+    }
+}
+
+impl From<Fingerprint> for [u64; 2] {
+    fn from(Fingerprint { word, bytes }: Fingerprint) -> [u64; 2] {
+        [word, bytes]
     }
 }
 

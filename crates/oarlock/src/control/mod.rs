@@ -1,126 +1,151 @@
-//! The control thread, which makes connections, watches peers and spreads news.
+//! The control thread, which runs this rank's [`Node`] on real sockets and the real clock.
 //!
 //! It never runs the user's code, so a rank whose other threads are slow or stuck still answers.
 
-mod dialer;
-mod news;
-mod overlay;
+mod board;
+mod journal;
+mod thread;
+mod wording;
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use mio::Waker;
+use oarlock_control::{Claim, Contact, Farewell, Node, Pace};
 use oarlock_link::{Credentials, Listener, Switchboard};
 
-pub(crate) use news::{Board, Bulletin, Farewell, GroupNews, Loss, News};
+pub(crate) use board::{Board, Bulletin, Departure};
+pub(crate) use wording::{compare_calls, fate};
 
-use crate::job::Links;
+use crate::call::Fingerprint;
+use crate::job::Eras;
 use crate::lock;
-use news::Ledger;
-use overlay::Overlay;
+use thread::Thread;
 
-/// The other threads' handle on the control thread. A job of one rank has none.
+/// The other threads' handle on the control thread. A job of one rank has no such thread.
+#[derive(Default)]
 pub(crate) struct Control {
-    ledger: Arc<Mutex<Ledger>>,
-    unreached: Arc<Mutex<Unreached>>,
-    thread: Mutex<Option<Thread>>,
+    running: Mutex<Option<(Arc<Post>, JoinHandle<()>)>>,
 }
 
-/// The neighbours to which there is no control line yet, and what the last dial came to.
-type Unreached = Vec<(usize, String)>;
+/// A handle that does not keep the thread's descriptors open.
+#[derive(Clone, Default)]
+pub(crate) struct WeakControl(Weak<Post>);
 
-struct Thread {
+struct Post {
     orders: Sender<Order>,
     waker: Waker,
-    handle: JoinHandle<()>,
 }
 
-enum Order {
-    Announce(News),
-    Connect(usize),
-    /// All ranks have joined, so a refused dial now means that its rank has ended.
-    Settle,
-    Stop,
-}
+type Order = Box<dyn FnOnce(&mut Thread, Instant) + Send>;
 
 /// How to reach the other ranks, and be reached.
 pub(crate) struct Network {
     pub(crate) credentials: Credentials,
     pub(crate) listeners: Vec<Listener>,
-    /// Each rank's addresses, the most promising first.
-    pub(crate) addresses: Vec<Vec<SocketAddr>>,
+    pub(crate) contacts: Vec<Contact>,
+    pub(crate) pace: Pace,
 }
 
 impl Control {
-    pub(crate) fn alone() -> Control {
-        Control {
-            ledger: Arc::new(Mutex::new(Ledger::new(1))),
-            unreached: Arc::default(),
-            thread: Mutex::new(None),
-        }
-    }
-
-    pub(crate) fn start(rank: usize, network: Network, links: &Arc<Links>) -> io::Result<Control> {
-        let Network { credentials, listeners, addresses } = network;
-        let mut switchboard = Switchboard::new(credentials)?;
+    pub(crate) fn start(rank: usize, network: Network, eras: &Arc<Eras>) -> io::Result<Control> {
+        let Network { credentials, listeners, contacts, pace } = network;
+        let mut switchboard = Switchboard::new(credentials, pace.probe_period())?;
         listeners.into_iter().try_for_each(|listener| switchboard.serve(listener))?;
-        let waker = switchboard.waker()?;
-        let ledger = Arc::new(Mutex::new(Ledger::new(addresses.len())));
-        let overlay =
-            Overlay::new(rank, switchboard, addresses, Arc::clone(&ledger), Arc::clone(links));
-        let unreached = overlay.unreached();
         let (orders, inbox) = mpsc::channel();
-        let handle = thread::Builder::new()
-            .name("oarlock-control".into())
-            .spawn(move || overlay.serve(&inbox))?;
-        Ok(Control {
-            ledger,
-            unreached,
-            thread: Mutex::new(Some(Thread { orders, waker, handle })),
-        })
+        let post = Arc::new(Post { orders, waker: switchboard.waker()? });
+        let node = Node::new(rank, contacts, pace, Instant::now());
+        let thread = Thread::new(node, switchboard, Arc::clone(eras));
+        let builder = std::thread::Builder::new().name("oarlock-control".into());
+        let handle = builder.spawn(move || thread.serve(&inbox))?;
+        Ok(Control { running: Mutex::new(Some((post, handle))) })
     }
 
-    pub(crate) fn unreached(&self) -> Unreached {
-        lock(&self.unreached).clone()
+    /// The first neighbour that lacks a line, and what has come of dialing it.
+    pub(crate) fn unreached(&self) -> Option<(usize, String)> {
+        self.downgrade().ask(|thread| thread.node.unreached()).flatten()
     }
 
-    pub(crate) fn open_board(&self, id: u64, members: &Arc<[usize]>) -> Arc<Board> {
-        lock(&self.ledger).open_board(id, members)
-    }
-
-    pub(crate) fn close_board(&self, id: u64) {
-        lock(&self.ledger).close_board(id);
-    }
-
-    /// Tells all other ranks.
-    pub(crate) fn announce(&self, news: News) {
-        self.order(Order::Announce(news));
+    /// All ranks have joined, so one that does not answer from now on is at fault.
+    pub(crate) fn begin_watching(&self) {
+        self.order(|thread, _| thread.node.begin_watching());
     }
 
     /// Gets the link to `peer` its wire, or a fault.
-    pub(crate) fn connect(&self, peer: usize) {
-        self.order(Order::Connect(peer));
+    pub(crate) fn connect(&self, peer: usize, era: u64) {
+        self.order(move |thread, now| thread.node.connect(peer, era, now));
     }
 
-    pub(crate) fn settle(&self) {
-        self.order(Order::Settle);
+    /// Has a group's news posted on its board, until it is closed.
+    pub(crate) fn open(&self, board: Arc<Board>) {
+        self.order(|thread, now| thread.open(board, now));
+    }
+
+    pub(crate) fn announce_stall(&self, id: u64, number: u64, call: Fingerprint) {
+        self.order(move |thread, _| thread.node.announce_stall(id, number, call.into()));
+    }
+
+    /// Fails a group. The first cause, which may be another, then appears on its board.
+    pub(crate) fn claim(&self, id: u64, claim: Claim) {
+        self.order(move |thread, now| thread.testify(id, Some(claim), now));
+    }
+
+    /// The outcome appears on the group's board.
+    pub(crate) fn shrink(&self, id: u64, expelled: Vec<usize>, timeout: Duration) {
+        self.order(move |thread, now| thread.node.shrink(id, expelled, timeout, now));
+    }
+
+    pub(crate) fn close(&self, id: u64, farewell: Farewell) {
+        self.order(move |thread, _| thread.close(id, farewell));
+    }
+
+    /// On hearing of this, peers read all that this rank has sent, whether they want it yet or not.
+    pub(crate) fn leave(&self) {
+        self.order(|thread, now| thread.node.leave(now));
     }
 
     /// Delivers what was announced, and closes all lines.
     pub(crate) fn stop(&self) {
-        self.order(Order::Stop);
-        let thread = lock(&self.thread).take();
-        thread.map(|thread| thread.handle.join());
+        self.order(|thread, _| thread.is_stopping = true);
+        let running = lock(&self.running).take();
+        running.map(|(_post, handle)| handle.join());
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakControl {
+        let running = lock(&self.running);
+        running.as_ref().map(|(post, _)| WeakControl(Arc::downgrade(post))).unwrap_or_default()
+    }
+
+    fn order(&self, order: impl FnOnce(&mut Thread, Instant) + Send + 'static) {
+        self.downgrade().order(Box::new(order));
+    }
+}
+
+impl WeakControl {
+    /// Returns once the thread no longer listens on a port.
+    pub(crate) fn vacate(&self, port: u16) {
+        let is_there = move |it: &Listener| it.local_addr().is_ok_and(|at| at.port() == port);
+        self.ask(move |thread| drop(thread.switchboard.take_listeners(is_there)));
+    }
+
+    /// `None` if the thread has ended.
+    fn ask<T: Send + 'static>(
+        &self,
+        ask: impl FnOnce(&mut Thread) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (answer, answered) = mpsc::channel();
+        self.order(Box::new(move |thread, _| _ = answer.send(ask(thread))));
+        answered.recv().ok()
     }
 
     fn order(&self, order: Order) {
-        if let Some(thread) = &*lock(&self.thread)
-            && thread.orders.send(order).is_ok()
+        if let Some(post) = self.0.upgrade()
+            && post.orders.send(order).is_ok()
         {
-            let _ = thread.waker.wake();
+            let _ = post.waker.wake();
         }
     }
 }

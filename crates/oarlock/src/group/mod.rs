@@ -3,6 +3,7 @@
 mod blame;
 mod party;
 mod pending;
+mod shrink;
 mod split;
 mod task;
 mod vigil;
@@ -11,8 +12,9 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use oarlock_control::{Claim, Farewell};
 use oarlock_link::Topics;
 use oarlock_reduce::DType;
 
@@ -20,13 +22,16 @@ pub(crate) use party::Party;
 pub use pending::{Keep, Pending};
 
 use crate::call::{Call, Checker, Collective, Message};
-use crate::control::{Board, Farewell, GroupNews, News};
-use crate::job::Job;
+use crate::control::Board;
+use crate::job::{FIRST_ERA, Job};
 use crate::shared::Heap;
 use crate::wait::{Look, Progress, Rested, Waiter};
 use crate::{Builder, Error, ErrorKind, Result, join, lock};
 use pending::{Attendance, Ticket};
 use task::{CollectiveTask, MessageTask, Turn};
+
+/// How long `abort` and Ctrl-C wait to hear whether the group had failed for another cause.
+const ABORT_LIMIT: Duration = Duration::from_millis(600);
 
 pub(crate) struct Group {
     this: Weak<Group>,
@@ -46,26 +51,30 @@ pub(crate) struct Group {
     subgroups: Mutex<HashMap<u64, u64>>,
     is_released: AtomicBool,
     is_closed: AtomicBool,
+    /// Cleared to give a shrink up.
+    is_shrinking: AtomicBool,
 }
 
 impl Group {
     pub(crate) fn join(builder: Builder) -> Result<Arc<Group>> {
         let (job, timeout) = join::join(builder)?;
         let (rank, members) = (job.rank, (0..job.members.len()).collect());
-        Group::form(job, split::WORLD_ID, rank, members, timeout, None)
+        Group::new(job, split::WORLD_ID, FIRST_ERA, rank, members, None)?.form(timeout)
     }
 
     fn new(
         job: Arc<Job>,
         id: u64,
+        era: u64,
         rank: usize,
         members: Arc<[usize]>,
         parent_board: Option<Arc<Board>>,
     ) -> Result<Arc<Group>> {
-        let board = job.enter(id, &members)?;
+        let board = Arc::new(Board::new(id, rank, Arc::clone(&members), Arc::clone(&job.members)));
+        let links = job.enter(&board, era)?;
         Ok(Arc::new_cyclic(|this| Group {
             this: Weak::clone(this),
-            party: Party::new(job, id, rank, members),
+            party: Party::new(job, links, id, rank, members),
             board,
             parent_board,
             timeout_ns: AtomicU64::new(u64::MAX),
@@ -77,6 +86,7 @@ impl Group {
             subgroups: Mutex::default(),
             is_released: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
+            is_shrinking: AtomicBool::new(false),
         }))
     }
 
@@ -128,11 +138,14 @@ impl Group {
 
     #[inline(always)]
     fn admit(&self, dtype: DType, call: Call, checked: &mut Collective) -> Result<Option<Message>> {
-        if self.party.job.generation.is_inherited() {
-            return Err(Error::forked());
-        }
+        self.check_process()?;
         self.check_health()?;
         Checker::check(call, dtype, self.rank(), self.size(), checked)
+    }
+
+    #[inline]
+    fn check_process(&self) -> Result<()> {
+        if self.party.job.generation.is_inherited() { Err(Error::forked()) } else { Ok(()) }
     }
 
     #[inline]
@@ -196,36 +209,52 @@ impl Group {
                     poll(Look::Thorough);
                     return;
                 }
-                Rested::Tick if job.is_interrupted() => self.abort_as("was interrupted"),
+                Rested::Tick if job.is_interrupted() => self.give_up_as("was interrupted"),
                 _ => {}
             }
         }
     }
 
-    /// Fails the group on all its ranks, and returns the first cause that this rank knows of.
+    /// Fails the group on all its ranks, and returns the first cause, on which they agree.
     #[cold]
-    fn fail(&self, error: Error) -> Error {
-        if self.board.failure.set(error.clone()).is_ok() {
-            self.announce(GroupNews::Failed(error.clone()));
-            self.party.job.host.doorbell().ring(Topics::LOCAL);
-        }
-        self.check_health().err().unwrap_or(error)
+    fn fail(&self, claim: Claim) -> Error {
+        // They have agreed long before, unless the control thread has stopped.
+        self.fail_within(claim, self.party.job.pace.timeout() * 4)
     }
 
-    fn announce(&self, news: GroupNews) {
-        self.party.job.control.announce(News::Group { id: self.party.id, rank: self.rank(), news });
+    fn fail_within(&self, claim: Claim, limit: Duration) -> Error {
+        let (job, failure, began_at) = (&self.party.job, &self.board.failure, Instant::now());
+        if failure.get().is_none() && self.size() > 1 {
+            job.control.claim(self.party.id, claim.clone());
+            // It runs no signal handler, since the caller may hold the group's locks.
+            let mut waiter = Waiter::new(job.host.doorbell(), job.patience, None);
+            while failure.get().is_none() && began_at.elapsed() < limit {
+                waiter.rest(Progress::Blocked);
+            }
+        }
+        let Claim { kind, ranks, subject, why, .. } = claim;
+        let message = if subject.is_empty() { why } else { format!("{subject} failed: {why}") };
+        let error = failure.get_or_init(|| Error::new(kind, ranks, message)).clone();
+        job.host.doorbell().ring(Topics::LOCAL);
+        error
     }
 
     pub(crate) fn abort(&self) {
-        if !self.party.job.generation.is_inherited() {
-            self.abort_as("aborted the communicator");
+        if self.check_process().is_ok() {
+            self.give_up_as("aborted the communicator");
         }
     }
 
+    /// Ends all that is pending, a shrink too.
     #[cold]
-    fn abort_as(&self, deed: &str) {
+    fn give_up_as(&self, deed: &str) {
+        self.is_shrinking.store(false, SeqCst);
+        self.fail_within(self.own_deed(deed), ABORT_LIMIT);
+    }
+
+    fn own_deed(&self, deed: &str) -> Claim {
         let message = format!("{} {deed}", self.party.name(self.rank()));
-        self.fail(Error::new(ErrorKind::Aborted, vec![self.rank()], message));
+        Error::new(ErrorKind::Aborted, vec![self.rank()], message).to_claim()
     }
 
     /// Closes the group once its started calls have ended.
@@ -259,8 +288,9 @@ impl Group {
         while self.advance_messages(Look::Quick) != Progress::Blocked {}
         let calls = turn.close();
         self.party.withdraw();
-        self.announce(GroupNews::Left(Farewell { calls, frames_sent: self.party.frames_sent() }));
-        job.leave(self.party.id);
+        let farewell = Farewell { calls, frames_sent: self.party.frames_sent() };
+        let has_failed = self.check_health() != Err(Error::closed());
+        job.leave(self.party.id, self.party.links.era, farewell, has_failed);
     }
 }
 

@@ -4,17 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use oarlock_control::words;
 use oarlock_link::{Channel, Link, Stamp, Transfer};
 use oarlock_plan::Topology;
 use oarlock_sys::Span;
 
-use crate::job::Job;
-use crate::report;
+use crate::job::{Job, Links};
 use crate::wait::Look;
 
 /// A group's ranks. A *member* is a rank's number in the job.
 pub(crate) struct Party {
     pub(crate) job: Arc<Job>,
+    pub(super) links: Arc<Links>,
     /// The same on all its ranks, even, and that of no other group.
     pub(crate) id: u64,
     pub(crate) rank: usize,
@@ -26,11 +27,17 @@ pub(crate) struct Party {
 }
 
 impl Party {
-    pub(super) fn new(job: Arc<Job>, id: u64, rank: usize, members: Arc<[usize]>) -> Party {
+    pub(super) fn new(
+        job: Arc<Job>,
+        links: Arc<Links>,
+        id: u64,
+        rank: usize,
+        members: Arc<[usize]>,
+    ) -> Party {
         let hosts: Vec<usize> = members.iter().map(|&member| job.members[member].host).collect();
         let addressed = members.iter().map(|_| AtomicBool::new(false)).collect();
         let (topology, is_withdrawn) = (Arc::new(Topology::new(&hosts)), AtomicBool::new(false));
-        Party { job, id, rank, members, topology, addressed, is_withdrawn }
+        Party { job, links, id, rank, members, topology, addressed, is_withdrawn }
     }
 
     #[inline]
@@ -48,7 +55,7 @@ impl Party {
     }
 
     pub(crate) fn name_all(&self, ranks: &[usize]) -> String {
-        report::name_all(ranks, |rank| self.name(rank))
+        words::name_all(ranks, |rank| self.name(rank))
     }
 
     pub(crate) fn collective_owner(&self) -> u64 {
@@ -95,24 +102,24 @@ impl Party {
         may_dial: bool,
         post: impl FnOnce(&mut Link) -> T,
     ) -> T {
-        self.job.post(member, may_dial, |link| {
+        self.links.post(member, may_dial.then_some(&self.job.control), |link| {
             if self.is_withdrawn.load(Relaxed) { T::default() } else { post(link) }
         })
     }
 
     pub(crate) fn pump(&self, peer: usize, look: Look) -> bool {
-        self.job.links.pump(self.members[peer], look)
+        self.links.pump(self.members[peer], look)
     }
 
     pub(crate) fn prune_links(&self) {
         self.others()
-            .for_each(|member| _ = self.job.links.existing(member).map(|mut link| link.prune()));
+            .for_each(|member| _ = self.links.existing(member).map(|mut link| link.prune()));
     }
 
     /// Takes all of the group's transfers off the links, which then use none of its memory.
     pub(super) fn withdraw(&self) {
         self.is_withdrawn.store(true, Relaxed);
-        for mut link in self.others().filter_map(|member| self.job.links.existing(member)) {
+        for mut link in self.others().filter_map(|member| self.links.existing(member)) {
             link.cancel(self.collective_owner());
             link.cancel(self.message_owner());
         }
@@ -121,7 +128,7 @@ impl Party {
     /// For each rank that was sent a message, the frames that it must read to have them all.
     pub(super) fn frames_sent(&self) -> Vec<(usize, u64)> {
         let addressed = (0..self.size()).filter(|&rank| self.addressed[rank].load(Relaxed));
-        let sent = |rank: usize| Some((rank, self.job.links.existing(self.members[rank])?.sent()));
+        let sent = |rank: usize| Some((rank, self.links.existing(self.members[rank])?.sent()));
         addressed.filter_map(sent).collect()
     }
 

@@ -3,40 +3,25 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use oarlock_control::{Claim, words};
 use oarlock_reduce::{DType, Op};
 
 use super::Group;
 use crate::arena::Arena;
 use crate::buffer::sealed::Buffer as _;
 use crate::call::{Call, Parts};
-use crate::job::Job;
-use crate::{Error, Result, lock};
+use crate::{Error, ErrorKind, Result, lock};
 
 pub(super) const WORLD_ID: u64 = 2;
 
 impl Group {
-    /// Opens this rank's part of a group, and waits until all its ranks have.
-    pub(super) fn form(
-        job: Arc<Job>,
-        id: u64,
-        rank: usize,
-        members: Arc<[usize]>,
-        timeout: Duration,
-        parent: Option<&Group>,
-    ) -> Result<Arc<Group>> {
-        let group = Group::new(job, id, rank, members, parent.map(|it| Arc::clone(&it.board)))?;
-        group.set_timeout(timeout);
-        match group.assemble() {
-            Ok(()) => Ok(group),
-            Err(error) => {
-                let error = group.fail(error);
-                group.close();
-                Err(error)
-            }
-        }
+    /// Waits until all the group's ranks have opened it.
+    pub(super) fn form(self: Arc<Self>, timeout: Duration) -> Result<Arc<Group>> {
+        self.set_timeout(timeout);
+        self.assemble().inspect_err(|_| self.close()).map(|()| self)
     }
 
-    fn assemble(&self) -> Result<()> {
+    pub(super) fn assemble(&self) -> Result<()> {
         let (job, size) = (&self.party.job, self.size());
         let has_arena = size > 1 && self.party.topology.hosts() == 1;
         let mut offset = [0];
@@ -49,7 +34,13 @@ impl Group {
             let seats = self.party.members.iter().map(|&member| job.members[member].seat).collect();
             let arena =
                 Arena::open(&job.host, &job.heap, offset[0], self.rank(), seats, job.patience);
-            let arena = arena.map_err(|cause| Error::system("map shared memory", cause))?;
+            let arena = arena.map_err(|cause| {
+                let why = format!(
+                    "{} could not map shared memory: {cause}",
+                    self.party.name(self.rank())
+                );
+                self.fail(Error::new(ErrorKind::System, vec![self.rank()], why).to_claim())
+            })?;
             lock(&self.turn).arena = Some(arena);
         }
         Ok(())
@@ -67,13 +58,23 @@ impl Group {
         let mut ranks: Vec<usize> =
             (0..self.size()).filter(|&rank| choices[rank][..2] == own[..2]).collect();
         ranks.sort_by_key(|&rank| choices[rank][2] as i64);
-        self.subgroup(&ranks, "split").map(Some)
+        self.subgroup(&ranks, "split")
+            .map(Some)
+            .map_err(|error| self.fail_with_part(&error, &ranks))
+    }
+
+    /// Fails this group because the part of it with these ranks could not be made.
+    fn fail_with_part(&self, error: &Error, part: &[usize]) -> Error {
+        let mut claim = Claim { subject: "split".into(), ..error.to_claim() };
+        claim.ranks = claim.ranks.iter().filter_map(|&rank| part.get(rank).copied()).collect();
+        if claim.kind == ErrorKind::Timeout {
+            claim.why = format!("waited {}", words::seconds(self.timeout()));
+        }
+        self.fail(claim)
     }
 
     pub(crate) fn subgroup(&self, ranks: &[usize], name: &str) -> Result<Arc<Group>> {
-        if self.party.job.generation.is_inherited() {
-            return Err(Error::forked());
-        }
+        self.check_process()?;
         self.check_health()?;
         let mut is_listed = vec![false; self.size()];
         let mut list =
@@ -91,7 +92,8 @@ impl Group {
         let ordinal =
             *lock(&self.subgroups).entry(family).and_modify(|count| *count += 1).or_default();
         let id = digest(family, &[&ordinal.to_le_bytes()]) & !1;
-        Group::form(Arc::clone(&self.party.job), id, rank, members, self.timeout(), Some(self))
+        let (job, parent) = (Arc::clone(&self.party.job), Some(Arc::clone(&self.board)));
+        Group::new(job, id, self.party.links.era, rank, members, parent)?.form(self.timeout())
     }
 }
 

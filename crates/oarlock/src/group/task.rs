@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use oarlock_control::Claim;
 use oarlock_link::Topics;
 
 use super::Group;
@@ -50,6 +51,7 @@ enum Path {
 impl CollectiveTask {
     #[inline]
     pub(super) fn begin(group: &Group, turn: &mut Turn, call: &Collective) -> CollectiveTask {
+        group.board.journal.note_collective(turn.calls, call.fingerprint);
         let slice = Slice::of_collective(&group.party, turn.calls, call);
         let path = match turn.arena {
             Some(_) => Path::Arena(ArenaRun::default()),
@@ -70,6 +72,7 @@ impl CollectiveTask {
             return Some(Self::begin(group, turn, call));
         };
         let mut run = ArenaRun::default();
+        group.board.journal.note_collective(turn.calls, call.fingerprint);
         if arena.sprint(call, &mut run) {
             turn.calls += 1;
             return None;
@@ -136,10 +139,10 @@ impl CollectiveTask {
         };
         let is_in_arena = matches!(self.path, Path::Arena(_));
         let stall = Stall { subject: self.subject(turn, call), milestone, awaited, is_in_arena };
-        let Err(verdict) = self.vigil.inspect(group, &stall) else { return Ok(Progress::Blocked) };
+        let Err(claim) = self.vigil.inspect(group, &stall) else { return Ok(Progress::Blocked) };
         // What the call waits for may have come just before the bad news.
         match self.step(group, turn, call, Look::Quick) {
-            Ok(Progress::Blocked) => Err(self.give_up(group, turn, call, verdict)),
+            Ok(Progress::Blocked) => Err(self.give_up(group, turn, call, *claim)),
             Ok(progress) => Ok(progress),
             Err(fault) => Err(self.fail(group, turn, call, fault)),
         }
@@ -159,8 +162,8 @@ impl CollectiveTask {
     }
 
     #[cold]
-    fn give_up(&self, group: &Group, turn: &Turn, call: &Collective, error: Error) -> Error {
-        let error = group.fail(error);
+    fn give_up(&self, group: &Group, turn: &Turn, call: &Collective, claim: Claim) -> Error {
+        let error = group.fail(claim);
         if let (Path::Arena(run), Some(arena)) = (&self.path, &turn.arena) {
             arena.abandon(call, run);
         }
@@ -177,6 +180,7 @@ pub(super) struct MessageTask {
 
 impl MessageTask {
     pub(super) fn begin(group: &Group, message: Message) -> MessageTask {
+        group.board.journal.note_message(&message);
         let slice = Slice::of_message(&group.party, &message);
         MessageTask { run: MessageRun::post(&group.party, message), vigil: Vigil::default(), slice }
     }
@@ -184,25 +188,24 @@ impl MessageTask {
     /// After an error, nothing uses the call's memory any more.
     pub(super) fn poll(&mut self, group: &Group, look: Look) -> Result<Progress> {
         let (party, subject) = (&group.party, Subject::Message(self.run.message));
-        let step = |look| self.run.poll(party, look).map_err(|fault| group.blame(subject, fault));
+        let step = |look| {
+            self.run.poll(party, look).map_err(|fault| Box::new(group.blame(subject, fault)))
+        };
         let mut polled = step(look);
         if polled == Ok(Progress::Blocked)
             && (look == Look::Thorough || group.board.failure.get().is_some())
         {
             let (milestone, awaited) = (self.run.pieces_moved(), self.run.peers(party).collect());
             let stall = Stall { subject, milestone, awaited, is_in_arena: false };
-            if let Err(verdict) = self.vigil.inspect(group, &stall) {
+            if let Err(claim) = self.vigil.inspect(group, &stall) {
                 // What the call waits for may have come just before the bad news.
                 polled = step(Look::Quick)
-                    .and_then(|it| if it == Progress::Blocked { Err(verdict) } else { Ok(it) });
+                    .and_then(|it| if it == Progress::Blocked { Err(claim) } else { Ok(it) });
             }
         }
+        let polled = polled.map_err(|claim| group.fail(*claim)).inspect_err(|_| party.withdraw());
         self.slice.follow_message(&polled, &self.run, party);
-        polled.map_err(|error| {
-            let error = group.fail(error);
-            party.withdraw();
-            error
-        })
+        polled
     }
 
     pub(super) fn sender(&self, group: &Group) -> usize {

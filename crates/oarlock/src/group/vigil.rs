@@ -3,17 +3,25 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
+use oarlock_control::{Claim, words};
+
 use super::Group;
 use crate::call::{Fingerprint, Kind, Message};
-use crate::control::{Bulletin, GroupNews, Loss};
+use crate::control::{Bulletin, Departure, fate};
+use crate::job::is_progress_thread;
 use crate::operation::Fault;
-use crate::{Error, ErrorKind, Result, lock, log, report};
+use crate::{ErrorKind, lock, log};
+
+/// `Err` if the call should wait no longer.
+type Judgement = Result<(), Box<Claim>>;
 
 /// How long a call goes on after a death, since the rank may have ended with its work done.
 const DEATH_GRACE: Duration = Duration::from_millis(250);
 
 /// How long a broken link waits for news of its peer, which would be the better explanation.
-const LINK_GRACE: Duration = Duration::from_secs(1);
+const LINK_GRACE: Duration = Duration::from_millis(500);
+
+const BRIEF: Duration = Duration::from_millis(20);
 
 /// How long the making of a group goes on after its parent has failed. A rank that has already
 /// made it may have aborted the parent, which does not concern the new group.
@@ -56,9 +64,8 @@ struct Memory {
 }
 
 impl Vigil {
-    /// An error if the call should wait no longer.
-    pub(super) fn inspect(&mut self, group: &Group, stall: &Stall) -> Result<()> {
-        group.check_health()?;
+    pub(super) fn inspect(&mut self, group: &Group, stall: &Stall) -> Judgement {
+        group.check_health().map_err(|error| error.to_claim())?;
         let (now, milestone) = (Instant::now(), stall.milestone);
         let memory = self.0.get_or_insert_with(|| {
             Box::new(Memory {
@@ -73,27 +80,36 @@ impl Vigil {
             (memory.milestone, memory.stalled_at) = (milestone, now);
         }
         let (waited, timeout) = (now - memory.stalled_at, group.timeout());
+        if let Subject::Collective { number: 0, .. } = stall.subject
+            && let Some(error) = group.parent_board.as_ref().and_then(|it| it.failure.get())
+        {
+            // The other ranks have the same parent, and so the same cause.
+            if waited >= PARENT_GRACE || !lock(&group.board.bulletin).farewells.is_empty() {
+                return Err(group.board.failure.get_or_init(|| error.clone()).to_claim().into());
+            }
+        }
         let bulletin = lock(&group.board.bulletin);
         let inquiry = Inquiry { group, stall, bulletin: &bulletin };
         inquiry.check_death(memory.stalled_at, now)?;
         inquiry.check_leavers()?;
         inquiry.check_other_stalls()?;
-        if let Err(error) = inquiry.check_links()
-            && now - *memory.link_broke_at.get_or_insert(now) >= LINK_GRACE
-        {
-            return Err(error);
-        }
-        if let Subject::Collective { number: 0, .. } = stall.subject
-            && let Some(error) = group.parent_board.as_ref().and_then(|it| it.failure.get())
-            && waited >= PARENT_GRACE
-        {
-            return Err(error.clone());
+        // A wait between ranks in good health ends long before, and these checks cost it time.
+        if waited >= BRIEF {
+            inquiry.note_wait(now);
+            let links = inquiry.check_links();
+            memory.link_broke_at = links.is_err().then(|| memory.link_broke_at.unwrap_or(now));
+            if memory.link_broke_at.is_some_and(|at| now >= at + LINK_GRACE) {
+                return links;
+            }
         }
         if waited >= timeout {
-            let (absent, awaited) = inquiry.describe_wait();
-            let cure = "If that is not a fault, raise the timeout (OARLOCK_TIMEOUT)";
-            let why = format!("waited {} for {awaited}. {cure}", report::seconds(timeout));
-            return Err(inquiry.error(ErrorKind::Timeout, absent, why));
+            let why = format!("waited {}", words::seconds(timeout));
+            // A broken link explains the wait, and leaves its ends blameless.
+            return inquiry.check_links().and(inquiry.claim(
+                ErrorKind::Timeout,
+                inquiry.absent(),
+                why,
+            ));
         }
         let delay = ANNOUNCE_DELAY * group.size().div_ceil(RANKS_PER_DELAY) as u32;
         if let Subject::Collective { number, fingerprint } = stall.subject
@@ -101,19 +117,18 @@ impl Vigil {
             && waited >= delay.min(timeout / 2)
             && !std::mem::replace(&mut memory.has_announced, true)
         {
-            group.announce(GroupNews::Stalled { number, fingerprint });
+            group.party.job.control.announce_stall(group.party.id, number, fingerprint);
         }
         if waited >= WARNING_DELAY
             && timeout != Duration::MAX
             && !std::mem::replace(&mut memory.has_warned, true)
         {
-            let (rank, subject, (_, awaited)) =
-                (group.rank(), stall.subject, inquiry.describe_wait());
+            let (rank, subject, awaited) = (group.rank(), stall.subject, inquiry.describe_wait());
             // The log may block, and the control thread needs this lock.
             drop(bulletin);
             log::warn(format_args!(
                 "rank {rank} has waited {} in {subject} for {awaited}",
-                report::seconds(WARNING_DELAY)
+                words::seconds(WARNING_DELAY)
             ));
         }
         Ok(())
@@ -127,29 +142,27 @@ struct Inquiry<'a> {
 }
 
 impl Inquiry<'_> {
-    fn check_death(&self, stalled_at: Instant, now: Instant) -> Result<()> {
+    fn check_death(&self, stalled_at: Instant, now: Instant) -> Judgement {
         let (bulletin, awaited) = (self.bulletin, &self.stall.awaited);
         let is_needed = |rank| {
             awaited.contains(&rank)
                 && (!self.is_from_any() || awaited.iter().all(|&other| bulletin.is_gone(other)))
         };
-        let is_fatal = |loss: &&Loss| {
-            !bulletin.farewells.contains_key(&loss.rank)
-                && (loss.cause.is_death || is_needed(loss.rank))
+        let is_fatal = |it: &&Departure| {
+            !bulletin.farewells.contains_key(&it.rank)
+                && (it.loss.is_sudden() || is_needed(it.rank))
         };
-        match bulletin.losses.iter().find(is_fatal) {
-            Some(loss)
-                if now.saturating_duration_since(stalled_at.max(loss.heard_at)) >= DEATH_GRACE =>
-            {
-                let why = format!("{} {}", self.group.party.name(loss.rank), loss.cause.words);
-                Err(self.error(ErrorKind::PeerLost, vec![loss.rank], why))
+        match bulletin.departures.iter().find(is_fatal) {
+            Some(it) if now >= stalled_at.max(it.heard_at) + DEATH_GRACE => {
+                let why = format!("{} {}", self.group.party.name(it.rank), fate(it.loss, 1));
+                self.claim(ErrorKind::PeerLost, vec![it.rank], why)
             }
             _ => Ok(()),
         }
     }
 
     /// A rank that has left fails only the calls that need more of it.
-    fn check_leavers(&self) -> Result<()> {
+    fn check_leavers(&self) -> Judgement {
         let (party, farewells) = (&self.group.party, &self.bulletin.farewells);
         let mut leavers: Vec<usize> = match self.stall.subject {
             Subject::Collective { number, .. } => farewells
@@ -161,7 +174,7 @@ impl Inquiry<'_> {
                 let is_spent = |rank: &usize| {
                     let Some(farewell) = farewells.get(rank) else { return false };
                     let sent = farewell.frames_sent.iter().find(|(to, _)| *to == party.rank);
-                    let link = party.job.links.existing(party.members[*rank]);
+                    let link = party.links.existing(party.members[*rank]);
                     message.kind == Kind::Send
                         || sent.is_none_or(|(_, sent)| link.is_some_and(|it| it.arrived() >= *sent))
                 };
@@ -177,10 +190,10 @@ impl Inquiry<'_> {
             "{} exited or closed the communicator without making this call",
             party.name_all(&leavers)
         );
-        Err(self.error(ErrorKind::PeerLost, leavers, why))
+        self.claim(ErrorKind::PeerLost, leavers, why)
     }
 
-    fn check_other_stalls(&self) -> Result<()> {
+    fn check_other_stalls(&self) -> Judgement {
         let Subject::Collective { number, fingerprint } = self.stall.subject else { return Ok(()) };
         let stalls = self.bulletin.stalls.iter().filter(|(_, stall)| stall.0 == number);
         let mut calls: Vec<_> = stalls.map(|(rank, stall)| (*rank, stall.1)).collect();
@@ -188,32 +201,54 @@ impl Inquiry<'_> {
             return Ok(());
         }
         calls.push((self.group.rank(), fingerprint));
-        Err(self.group.blame(self.stall.subject, Fault::Calls(calls)))
+        Err(self.group.blame(self.stall.subject, Fault::Calls(calls)).into())
     }
 
-    fn check_links(&self) -> Result<()> {
+    fn check_links(&self) -> Judgement {
         let party = &self.group.party;
         for &peer in self.stall.awaited.iter().filter(|_| !self.stall.is_in_arena) {
             if self.is_from_any() && self.bulletin.is_gone(peer) {
                 continue;
             }
-            let link = party.job.links.existing(party.members[peer]);
-            if let Some(fault) = link.as_ref().and_then(|link| link.fault()) {
+            let Some(link) = party.links.existing(party.members[peer]) else { continue };
+            let is_silent = link.ignored_for() + LINK_GRACE >= party.job.pace.timeout();
+            let silence = is_silent.then(|| "its packets no longer get through".into());
+            if let Some(fault) = link.fault().map(ToString::to_string).or(silence) {
                 let ends = vec![peer.min(party.rank), peer.max(party.rank)];
                 let why = format!("the link between {} failed: {fault}", party.name_all(&ends));
-                return Err(self.error(ErrorKind::LinkFailed, ends, why));
+                return self.claim(ErrorKind::LinkFailed, ends, why);
             }
         }
         Ok(())
     }
 
-    /// The ranks that keep the call waiting, and words for them.
-    fn describe_wait(&self) -> (Vec<usize>, String) {
-        let (party, awaited) = (&self.group.party, &self.stall.awaited);
-        let absent: Vec<usize> = match self.stall.subject {
-            Subject::Message(Message { peer: None, .. }) => {
-                return (Vec::new(), "any rank to send".into());
+    /// Lets a rank that times out on this one see whom it is waiting for in turn.
+    fn note_wait(&self, now: Instant) {
+        // A message that no caller waits for holds nothing up.
+        let is_idle = matches!(self.stall.subject, Subject::Message(_)) && is_progress_thread();
+        if !is_idle && !self.is_from_any() {
+            self.group.board.journal.note_wait(&self.stall.awaited, now);
+        }
+    }
+
+    fn describe_wait(&self) -> String {
+        match &self.absent()[..] {
+            [] => "any rank to send".into(),
+            absent => {
+                let verb = if absent.len() == 1 { "has" } else { "have" };
+                format!(
+                    "{}, which {verb} stopped or not made the call",
+                    self.group.party.name_all(absent)
+                )
             }
+        }
+    }
+
+    /// The ranks that keep the call waiting.
+    fn absent(&self) -> Vec<usize> {
+        let (party, awaited) = (&self.group.party, &self.stall.awaited);
+        match self.stall.subject {
+            Subject::Message(Message { peer: None, .. }) => Vec::new(),
             Subject::Collective { number, fingerprint } if !self.stall.is_in_arena => {
                 let has_arrived = |rank: &usize| {
                     self.bulletin.stalls.get(rank).is_some_and(|stall| stall.0 >= number)
@@ -229,19 +264,23 @@ impl Inquiry<'_> {
                 choices.into_iter().find(|it| !it.is_empty()).unwrap_or_default()
             }
             _ => awaited.clone(),
-        };
-        let verb = if absent.len() == 1 { "has" } else { "have" };
-        let words =
-            format!("{}, which {verb} stopped or not made the call", party.name_all(&absent));
-        (absent, words)
+        }
     }
 
     fn is_from_any(&self) -> bool {
         matches!(self.stall.subject, Subject::Message(Message { peer: None, .. }))
     }
 
-    fn error(&self, kind: ErrorKind, ranks: Vec<usize>, why: String) -> Error {
-        Error::new(kind, ranks, format!("{} failed: {why}", self.stall.subject))
+    fn claim(&self, kind: ErrorKind, ranks: Vec<usize>, why: String) -> Judgement {
+        Err(self.stall.subject.claim(kind, ranks, why).into())
+    }
+}
+
+impl Subject {
+    pub(super) fn claim(self, kind: ErrorKind, ranks: Vec<usize>, why: String) -> Claim {
+        let number =
+            if let Subject::Collective { number, .. } = self { Some(number) } else { None };
+        Claim { kind, ranks, subject: self.to_string(), number, why }
     }
 }
 

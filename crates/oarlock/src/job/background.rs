@@ -1,5 +1,6 @@
 //! The progress thread, which drives the started calls that no caller waits for.
 
+use std::cell::Cell;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -11,6 +12,14 @@ use super::Job;
 use crate::group::Group;
 use crate::wait::{Look, Patience, Progress, Waiter};
 use crate::{Error, Result, lock};
+
+thread_local! {
+    static IS_PROGRESS_THREAD: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(crate) fn is_progress_thread() -> bool {
+    IS_PROGRESS_THREAD.get()
+}
 
 pub(crate) struct Background {
     patience: Patience,
@@ -89,6 +98,7 @@ impl Background {
     }
 
     fn serve(&self, job: &Job) {
+        IS_PROGRESS_THREAD.set(true);
         let mut groups = Vec::new();
         let mut waiter = Waiter::new(job.host.doorbell(), self.patience, None);
         loop {

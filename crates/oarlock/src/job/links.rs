@@ -1,4 +1,4 @@
-//! This rank's links, which open on first use and serve all groups.
+//! This rank's links, which open on first use and serve all groups of an era.
 
 use std::io;
 use std::sync::atomic::AtomicBool;
@@ -7,6 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use oarlock_link::{Host, Link, Topics, Wire};
 
+use super::FIRST_ERA;
+use crate::control::Control;
 use crate::lock;
 use crate::wait::Look;
 
@@ -16,18 +18,28 @@ const WINDOW_BYTES_MIN: usize = 16 << 10;
 
 pub(crate) struct Links {
     host: Arc<Host>,
-    peers: Box<[Peer]>,
+    pub(crate) era: u64,
+    peers: Box<[Arc<Peer>]>,
 }
 
 #[derive(Default)]
 struct Peer {
+    /// Its seat, if it is on this host.
+    seat: Option<usize>,
     link: OnceLock<Box<Mutex<Link>>>,
     is_opening: AtomicBool,
 }
 
 impl Links {
-    pub(crate) fn new(host: Host, size: usize) -> Links {
-        Links { host: Arc::new(host), peers: (0..size).map(|_| Peer::default()).collect() }
+    pub(super) fn new(host: Host, seats: impl Iterator<Item = Option<usize>>) -> Links {
+        let peers = seats.map(|seat| Arc::new(Peer { seat, ..Peer::default() })).collect();
+        Links { host: Arc::new(host), era: FIRST_ERA, peers }
+    }
+
+    /// Links with the same pipes, and no connections yet.
+    pub(super) fn renew(&self, era: u64) -> Links {
+        let renew = |peer: &Arc<Peer>| peer.seat.map_or_else(Arc::default, |_| Arc::clone(peer));
+        Links { host: Arc::clone(&self.host), era, peers: self.peers.iter().map(renew).collect() }
     }
 
     pub(crate) fn host(&self) -> &Arc<Host> {
@@ -43,14 +55,27 @@ impl Links {
         self.peers[peer].link.get().map(|link| lock(link))
     }
 
-    /// Whether it falls to the caller to open a link.
-    pub(super) fn claim_opening(&self, peer: usize) -> bool {
-        let is_opening = &self.peers[peer].is_opening;
-        !is_opening.load(Relaxed) && !is_opening.swap(true, Relaxed)
-    }
-
-    pub(super) fn open_pipes(&self, peer: usize, seat: usize) {
-        self.connect(peer, Wire::shared(&self.host, seat));
+    /// Posts a transfer on the link to `peer`. On first use the link is opened. If that takes a
+    /// connection, `dialer` makes one; without it, the link waits for the peer's.
+    pub(crate) fn post<T>(
+        &self,
+        peer: usize,
+        dialer: Option<&Control>,
+        post: impl FnOnce(&mut Link) -> T,
+    ) -> T {
+        let Peer { seat, is_opening, .. } = &*self.peers[peer];
+        let claim_opening = || !is_opening.load(Relaxed) && !is_opening.swap(true, Relaxed);
+        match (seat, dialer) {
+            (Some(seat), _) if claim_opening() => {
+                self.connect(peer, Wire::shared(&self.host, *seat))
+            }
+            (None, Some(control)) if claim_opening() => control.connect(peer, self.era),
+            _ => {}
+        }
+        let posted = post(&mut self.link(peer));
+        // Posting may have ended a transfer on which another thread sleeps.
+        self.host.doorbell().ring(Topics::LINK);
+        posted
     }
 
     pub(crate) fn connect(&self, peer: usize, wire: io::Result<Wire>) {
@@ -88,15 +113,20 @@ impl Links {
         self.host.doorbell().ring(Topics::LINK);
     }
 
-    pub(super) fn is_delivering(&self) -> bool {
-        self.all().any(|link| link.is_delivering())
+    /// The peers that have yet to get something that was sent.
+    pub(super) fn delivering_to(&self) -> impl Iterator<Item = usize> {
+        (0..self.peers.len())
+            .filter(|&peer| self.existing(peer).is_some_and(|it| it.is_delivering()))
+    }
+
+    /// Closes the connections, and keeps the pipes.
+    pub(super) fn hang_up(&self) {
+        let remote = (0..self.peers.len()).filter(|&peer| self.peers[peer].seat.is_none());
+        remote.filter_map(|peer| self.existing(peer)).for_each(|mut link| link.disconnect());
     }
 
     pub(super) fn disconnect(&self) {
-        self.all().for_each(|mut link| link.disconnect());
-    }
-
-    fn all(&self) -> impl Iterator<Item = MutexGuard<'_, Link>> {
-        (0..self.peers.len()).filter_map(|peer| self.existing(peer))
+        let all = (0..self.peers.len()).filter_map(|peer| self.existing(peer));
+        all.for_each(|mut link| link.disconnect());
     }
 }

@@ -1,6 +1,7 @@
 //! What all of a process's groups in one job share.
 
 mod background;
+mod eras;
 mod links;
 
 use std::cell::Cell;
@@ -9,14 +10,17 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use oarlock_link::{Host, Link, Topics};
+use oarlock_control::words::Identity;
+use oarlock_control::{Farewell, Pace};
+use oarlock_link::Host;
 use oarlock_sys::fork::Generation;
 
+pub(crate) use background::is_progress_thread;
+pub(crate) use eras::{Eras, FIRST_ERA};
 pub(crate) use links::Links;
 
 use crate::builder::InterruptCheck;
-use crate::control::{Board, Control, News};
-use crate::report::Identity;
+use crate::control::{Board, Control};
 use crate::shared::Heap;
 use crate::trace::Trace;
 use crate::wait::Patience;
@@ -40,10 +44,11 @@ pub(crate) struct Member {
 
 pub(crate) struct Job {
     pub(crate) rank: usize,
-    pub(crate) members: Vec<Member>,
+    pub(crate) members: Arc<[Member]>,
     pub(crate) host: Arc<Host>,
     pub(crate) heap: Arc<Heap>,
-    pub(crate) links: Arc<Links>,
+    pub(crate) eras: Arc<Eras>,
+    pub(crate) pace: Pace,
     pub(crate) control: Control,
     pub(crate) background: Background,
     pub(crate) generation: Generation,
@@ -59,6 +64,7 @@ pub(crate) struct Job {
 pub(crate) struct Conduct {
     /// Whether ranks outnumber the cores that they may use.
     pub(crate) is_crowded: bool,
+    pub(crate) pace: Pace,
     pub(crate) is_reproducible: bool,
     pub(crate) interrupt_check: Option<InterruptCheck>,
 }
@@ -67,17 +73,18 @@ impl Job {
     pub(crate) fn new(
         rank: usize,
         members: Vec<Member>,
-        links: Arc<Links>,
+        eras: Arc<Eras>,
         control: Control,
         conduct: Conduct,
     ) -> Job {
-        let host = Arc::clone(links.host());
+        let host = Arc::clone(eras.host());
         Job {
             rank,
-            members,
+            members: members.into(),
             heap: Arc::new(Heap::new(Arc::clone(&host))),
             host,
-            links,
+            eras,
+            pace: conduct.pace,
             control,
             background: Background::new(Patience::of_background(conduct.is_crowded)),
             generation: Generation::current(),
@@ -103,56 +110,36 @@ impl Job {
         IS_CHECKING.get()
     }
 
-    /// Posts a transfer on the link to `peer`. On first use the link is opened, and if that takes
-    /// a connection, `may_dial` says whether to make one or only to wait for the peer's.
-    pub(crate) fn post<T>(
-        &self,
-        peer: usize,
-        may_dial: bool,
-        post: impl FnOnce(&mut Link) -> T,
-    ) -> T {
-        let Member { host, seat, .. } = self.members[peer];
-        let is_near = host == self.members[self.rank].host;
-        if (is_near || may_dial) && self.links.claim_opening(peer) {
-            if is_near {
-                self.links.open_pipes(peer, seat);
-            } else {
-                self.control.connect(peer);
-            }
-        }
-        let posted = post(&mut self.links.link(peer));
-        // Posting may have ended a transfer on which another thread sleeps.
-        self.host.doorbell().ring(Topics::LINK);
-        posted
-    }
-
-    /// Opens a group, and returns the board on which its news will appear.
-    pub(crate) fn enter(&self, id: u64, members: &Arc<[usize]>) -> Result<Arc<Board>> {
-        *lock(&self.groups).as_mut().ok_or_else(Error::closed)? += 1;
-        Ok(self.control.open_board(id, members))
+    /// Opens a group, and returns the links of its era.
+    pub(crate) fn enter(&self, board: &Arc<Board>, era: u64) -> Result<Arc<Links>> {
+        let mut groups = lock(&self.groups);
+        let count = groups.as_mut().ok_or_else(Error::closed)?;
+        let links = self.eras.enter(era).ok_or_else(Error::closed)?;
+        *count += 1;
+        self.control.open(Arc::clone(board));
+        Ok(links)
     }
 
     /// Closes a group. The last one takes this rank out of the job.
-    pub(crate) fn leave(&self, id: u64) {
-        self.control.close_board(id);
+    pub(crate) fn leave(&self, id: u64, era: u64, farewell: Farewell, has_failed: bool) {
+        self.control.close(id, farewell);
+        self.eras.leave(era, !has_failed);
         let mut groups = lock(&self.groups);
         *groups = groups.map(|count| count - 1).filter(|&count| count > 0);
-        if groups.is_none() {
-            drop(groups);
-            self.shut_down();
-        }
+        let is_last = groups.is_none();
+        drop(groups);
+        if is_last { self.shut_down() } else { self.eras.sweep() }
     }
 
     fn shut_down(&self) {
         self.background.stop(self);
         self.trace.get().map(Trace::stop);
-        // On hearing this, peers read all that this rank has sent, whether they want it yet or not.
-        self.control.announce(News::Gone);
+        self.control.leave();
         let deadline = Instant::now() + DELIVERY_LIMIT;
-        while self.links.is_delivering() && Instant::now() < deadline {
+        while self.eras.is_delivering() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
         self.control.stop();
-        self.links.disconnect();
+        self.eras.disconnect();
     }
 }

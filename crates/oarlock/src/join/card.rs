@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::io;
 
+use oarlock_control::words::Identity;
 use oarlock_sys::machine;
 use serde::{Deserialize, Serialize};
 
-use crate::report::Identity;
 use crate::settings::Settings;
 use crate::{Error, ErrorKind, Result, Transport};
 
@@ -23,7 +23,7 @@ pub(super) struct Card {
 }
 
 /// A hint at which ranks have one loopback interface, and may be able to share memory.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Place {
     kernel: String,
     network: u64,

@@ -1,68 +1,44 @@
-//! Rounds in which every rank hears from every other, by way of rank 0.
+//! Holding the meeting, on real sockets and the real clock.
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use oarlock_link::{Event, LineId, Switchboard};
+use oarlock_control::{self as control, Awaited, Failure, Pace, Word, words};
+use oarlock_link::{Event, Hangup, Lines, Listener, Refusal, Switchboard};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use super::card::Card;
-use super::guest::Guest;
-use super::hub::Hub;
+use super::tenancy;
 use super::venue::Venue;
 use crate::builder::InterruptCheck;
-use crate::report::{self, Identity};
 use crate::settings::Settings;
 use crate::{Error, ErrorKind, Result, Store, log};
+
+const TICK: Duration = Duration::from_millis(20);
 
 /// When a wait first says what it is for, and how often after that.
 const FIRST_NOTICE: Duration = Duration::from_secs(2);
 const NOTICE_PERIOD: Duration = Duration::from_secs(30);
 
+/// How long another job may hold the address. It may be about to end.
+const OCCUPIED_LIMIT: Duration = Duration::from_secs(3);
+
 /// How long the last words may take to be delivered.
 const FLUSH_LIMIT: Duration = Duration::from_secs(1);
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Word {
-    /// A guest's first.
-    Arrival {
-        rank: usize,
-        size: usize,
-        identity: Identity,
-    },
-    /// Rank 0's answer, and its updates: the ranks that have not arrived.
-    Welcome {
-        identity: Identity,
-        missing: Vec<usize>,
-    },
-    Entry(Vec<u8>),
-    Entries(Vec<Vec<u8>>),
-    Failed(Error),
-}
-
-/// The ranks that are being waited for, and words that follow "waiting for".
-pub(super) type Awaited = (Vec<usize>, String);
-
 pub(super) struct Meeting<'a> {
-    room: Room<'a>,
-    role: Role,
-}
-
-enum Role {
-    Hub(Hub),
-    Guest(Guest),
-}
-
-/// What both roles use.
-pub(super) struct Room<'a> {
-    pub(super) settings: &'a Settings,
-    pub(super) identity: &'a Identity,
-    pub(super) venue: Venue<'a>,
-    pub(super) switchboard: Switchboard<Word>,
+    settings: &'a Settings,
+    card: &'a Card,
+    venue: Venue<'a>,
+    state: control::Meeting,
+    switchboard: Switchboard<Word>,
     interrupt_check: Option<InterruptCheck>,
     began_at: Instant,
+    widened_at: Option<Instant>,
     next_notice: Duration,
+    /// When another job was first and last found at the address.
+    occupied: Option<(Instant, Instant)>,
 }
 
 impl<'a> Meeting<'a> {
@@ -72,124 +48,176 @@ impl<'a> Meeting<'a> {
         interrupt_check: Option<InterruptCheck>,
         card: &'a Card,
     ) -> Result<Meeting<'a>> {
-        let venue = Venue::new(settings, store, card);
-        let switchboard = Switchboard::new(venue.credentials());
-        let switchboard = switchboard.map_err(|cause| Error::system("watch sockets", cause))?;
-        let (identity, began_at) = (&card.identity, Instant::now());
-        let mut room = Room {
+        let (venue, pace) = (Venue::new(settings, store, card), Pace::new(settings.peer_timeout));
+        let (rank, identity, began_at) = (settings.rank, card.identity.clone(), Instant::now());
+        let switchboard = Switchboard::new(venue.credentials(), pace.probe_period());
+        let mut meeting = Meeting {
             settings,
-            identity,
+            card,
+            state: control::Meeting::new(rank, settings.size, identity, venue.describe(), pace),
             venue,
-            switchboard,
+            switchboard: switchboard.map_err(|cause| Error::system("watch sockets", cause))?,
             interrupt_check,
             began_at,
+            widened_at: (rank == 0).then_some(began_at),
             next_notice: FIRST_NOTICE,
+            occupied: None,
         };
-        let role = match settings.rank {
-            0 => Role::Hub(Hub::open(&mut room)?),
-            _ => Role::Guest(Guest::default()),
-        };
-        Ok(Meeting { room, role })
+        if rank == 0 {
+            let listeners = meeting.venue.open()?;
+            meeting.switchboard.set_credentials(meeting.venue.credentials());
+            meeting.serve(listeners)?;
+        }
+        Ok(meeting)
     }
 
     /// Holds a round, and returns all ranks' entries.
     pub(super) fn share<T: Serialize + DeserializeOwned>(&mut self, entry: &T) -> Result<Vec<T>> {
         let entry = postcard::to_stdvec(entry).expect("an entry is plain data");
-        let entries = match &mut self.role {
-            Role::Hub(hub) => hub.share(&mut self.room, entry)?,
-            Role::Guest(guest) => guest.share(&mut self.room, entry)?,
+        self.state.submit(entry, &mut self.switchboard);
+        let entries = loop {
+            match self.state.take_entries() {
+                Some(entries) => break entries,
+                None => self.step(TICK, Meeting::awaited)?,
+            }
         };
-        let parsed: Option<Vec<T>> =
-            entries.iter().map(|bytes| postcard::from_bytes(bytes).ok()).collect();
-        parsed.filter(|all| all.len() == self.room.settings.size).ok_or_else(|| {
-            failure(
-                ErrorKind::Mismatch,
-                Vec::new(),
-                "a rank sent nonsense: install one release on all hosts",
-            )
-        })
+        parse_entries(&entries, self.settings.size)
     }
 
     /// Waits a moment for something else, and notices if the meeting fails meanwhile.
-    pub(super) fn pass_time(&mut self, awaited: impl FnOnce() -> Awaited) -> Result<()> {
-        let Some(event) = self.room.next(Duration::from_millis(1), |_| awaited())? else {
-            return Ok(());
-        };
-        match &mut self.role {
-            Role::Hub(hub) => hub.handle(&mut self.room, event),
-            Role::Guest(guest) => guest.handle(event).map(drop),
-        }
+    pub(super) fn pass_time(
+        &mut self,
+        limit: Duration,
+        awaited: impl FnOnce() -> Awaited,
+    ) -> Result<()> {
+        self.step(limit, |_| awaited())
+    }
+
+    /// Takes no more arrivals, and returns the listener at the job's address if this rank has it.
+    pub(super) fn close_doors(&mut self) -> Vec<Listener> {
+        self.widened_at = None;
+        let listeners = self.switchboard.take_listeners(|_| true);
+        if self.settings.address.is_some() { listeners } else { Vec::new() }
     }
 
     pub(super) fn secret(&self) -> &str {
-        self.room.venue.secret()
+        self.venue.secret()
     }
 
     /// The addresses of this rank's ends of its lines.
     pub(super) fn own_addresses(&self) -> Vec<IpAddr> {
-        let ends = self.lines().into_iter().filter_map(|line| self.room.switchboard.ends(line));
+        let ends = self.state.lines().into_iter().filter_map(|line| self.switchboard.ends(line));
         ends.map(|(own, _)| own.ip()).collect()
     }
 
     /// Ends the meeting, and tells the others if that is because of an error.
     pub(super) fn adjourn(mut self, error: Option<&Error>) {
         if let Some(error) = error {
-            self.room.switchboard.send(self.lines(), &Word::Failed(error.clone()));
-            if let Role::Hub(hub) = &mut self.role {
-                hub.tell_latecomers(&mut self.room, error);
+            self.state.fail(error.failure(), &mut self.switchboard, Instant::now());
+        }
+        while self.state.awaits_latecomers(Instant::now()) && !self.is_interrupted() {
+            if let Some(event) = self.switchboard.next(Some(TICK)) {
+                let _ = self.state.handle(event, &mut self.switchboard, Instant::now());
             }
         }
         let deadline = Instant::now() + FLUSH_LIMIT;
-        let must_deliver = error.is_some() || matches!(self.role, Role::Hub(_));
-        while must_deliver && !self.room.switchboard.is_flushed() && Instant::now() < deadline {
-            self.room.switchboard.next(Some(Duration::from_millis(1)));
+        let must_deliver = error.is_some() || self.settings.rank == 0;
+        while must_deliver && !self.switchboard.is_flushed() && Instant::now() < deadline {
+            self.switchboard.next(Some(Duration::from_millis(1)));
         }
     }
 
-    fn lines(&self) -> Vec<LineId> {
-        match &self.role {
-            Role::Hub(hub) => hub.lines(),
-            Role::Guest(guest) => guest.line().into_iter().collect(),
+    /// Waits up to `limit` for an event, and acts on it.
+    fn step(&mut self, limit: Duration, awaited: impl FnOnce(&Self) -> Awaited) -> Result<()> {
+        self.mind_the_user(awaited)?;
+        let now = Instant::now();
+        if self.state.next_dial(now).is_some_and(|due_at| now >= due_at) {
+            let addresses = self.venue.locate()?;
+            self.switchboard.set_credentials(self.venue.credentials());
+            self.state.dial(addresses, &mut self.switchboard, now);
         }
+        if self.widened_at.is_some_and(|at| now >= at + TICK) {
+            let listeners = self.venue.widen()?;
+            self.serve(listeners)?;
+            self.widened_at = Some(Instant::now());
+        }
+        let until_dial = self.state.next_dial(now).map_or(limit, |due_at| due_at - now);
+        if let Some(event) = self.switchboard.next(Some(limit.min(until_dial))) {
+            self.check_occupant(&event)?;
+            self.state.handle(event, &mut self.switchboard, Instant::now()).map_err(Error::of)?;
+        }
+        self.state.tick(&mut self.switchboard, Instant::now()).map_err(Error::of)
     }
-}
 
-impl Room<'_> {
-    /// Waits up to `limit` for an event, and minds the deadline, Ctrl-C and the user's patience.
-    pub(super) fn next(
-        &mut self,
-        limit: Duration,
-        awaited: impl FnOnce(&Room) -> Awaited,
-    ) -> Result<Option<Event<Word>>> {
+    /// Minds Ctrl-C, the deadline and the user's patience.
+    fn mind_the_user(&mut self, awaited: impl FnOnce(&Self) -> Awaited) -> Result<()> {
         let (rank, timeout, waited) =
             (self.settings.rank, self.settings.timeout, self.began_at.elapsed());
         if self.is_interrupted() {
-            let why = format!("{} was interrupted", self.identity.name(rank));
+            let why = format!("{} was interrupted", self.card.identity.name(rank));
             return Err(failure(ErrorKind::Aborted, vec![rank], why));
         }
         if waited >= timeout {
             let (ranks, awaited) = awaited(self);
-            let why = format!("rank {rank} waited {} for {awaited}", report::seconds(timeout));
+            let why = format!("rank {rank} waited {} for {awaited}", words::seconds(timeout));
             return Err(failure(ErrorKind::Timeout, ranks, why));
         }
         if waited >= self.next_notice {
             self.next_notice = waited + NOTICE_PERIOD;
             log::warn(format_args!("rank {rank} is waiting for {}", awaited(self).1));
         }
-        Ok(self.switchboard.next(Some(limit.min(timeout - waited))))
+        Ok(())
     }
 
-    pub(super) fn is_interrupted(&self) -> bool {
+    /// Fails a guest that keeps finding another job at the address. One that this process was in
+    /// is waited out, since its rank 0 gives the address up when it comes to join this one.
+    fn check_occupant(&mut self, event: &Event<Word>) -> Result<()> {
+        let (Some(address), 1.., Event::Closed(_, Hangup::Refused(Refusal::OtherJob(job)))) =
+            (&self.settings.address, self.settings.rank, event)
+        else {
+            return Ok(());
+        };
+        let now = Instant::now();
+        let recently = self.occupied.filter(|(_, last)| now < *last + OCCUPIED_LIMIT / 3);
+        let (since, _) = *self.occupied.insert((recently.map_or(now, |(first, _)| first), now));
+        if now < since + OCCUPIED_LIMIT || tenancy::was_in(job) {
+            return Ok(());
+        }
+        let why = format!(
+            "another job has port {} at {}: choose another in OARLOCK_ADDRESS or MASTER_PORT",
+            address.port, address.host
+        );
+        Err(failure(ErrorKind::System, Vec::new(), why))
+    }
+
+    fn awaited(&self) -> Awaited {
+        let (ranks, mut words) = self.state.awaited();
+        let fault = self.switchboard.accept_fault();
+        words.extend(fault.map(|fault| format!(". It can take no more callers: {fault}")));
+        (ranks, words)
+    }
+
+    fn serve(&mut self, listeners: Vec<Listener>) -> Result<()> {
+        let served = listeners.into_iter().try_for_each(|it| self.switchboard.serve(it));
+        served.map_err(|cause| Error::system("watch a socket", cause))
+    }
+
+    fn is_interrupted(&self) -> bool {
         self.interrupt_check.as_ref().is_some_and(|check| check())
-    }
-
-    pub(super) fn awaiting_arrival(&self, missing: Vec<usize>) -> Awaited {
-        let (ranks, venue, size) =
-            (report::numbers(&missing), self.venue.describe(), self.settings.size);
-        (missing, format!("{ranks} of {size} to join {venue}"))
     }
 }
 
-pub(super) fn failure(kind: ErrorKind, ranks: Vec<usize>, why: impl std::fmt::Display) -> Error {
-    Error::new(kind, ranks, format!("joining failed: {why}"))
+pub(super) fn parse_entries<T: DeserializeOwned>(
+    entries: &[Vec<u8>],
+    size: usize,
+) -> Result<Vec<T>> {
+    let parsed: Option<Vec<T>> = entries.iter().map(|it| postcard::from_bytes(it).ok()).collect();
+    let why = "a rank sent nonsense: install one release on all hosts";
+    parsed
+        .filter(|all| all.len() == size)
+        .ok_or_else(|| failure(ErrorKind::Mismatch, Vec::new(), why))
+}
+
+fn failure(kind: ErrorKind, ranks: Vec<usize>, why: impl std::fmt::Display) -> Error {
+    Error::of(Failure::of_joining(kind, ranks, why))
 }

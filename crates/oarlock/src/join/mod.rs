@@ -7,25 +7,25 @@
 //! 3. They say that their control lines are up. From then on, those watch for deaths.
 
 mod card;
-mod guest;
-mod hub;
 mod meeting;
 mod network;
+mod tenancy;
 mod venue;
 
-use std::net::SocketAddr;
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::{Arc, Once};
+use std::time::{Duration, Instant};
 
+use oarlock_control::{Address, Contact, Pace, words};
 use oarlock_link::{Credentials, Host};
 use oarlock_sys::{Mailbox, SharedFile, machine};
 use serde::{Deserialize, Serialize};
 
 use crate::builder::InterruptCheck;
-use crate::control::{Control, Network, News};
-use crate::job::{Conduct, Job, Links, Member};
+use crate::control::{Control, Network};
+use crate::job::{Conduct, Eras, Job, Member};
 use crate::settings::Settings;
-use crate::{Builder, Error, ErrorKind, Result, Transport, report};
+use crate::{Builder, Error, ErrorKind, Result, Transport, log};
 use card::Card;
 use meeting::Meeting;
 
@@ -37,7 +37,7 @@ const SPARE_DESCRIPTORS: usize = 128;
 struct Report {
     /// The ranks that were given this one's shared memory.
     guests: Vec<usize>,
-    addresses: Vec<SocketAddr>,
+    addresses: Vec<Address>,
 }
 
 /// Returns the job, and the timeout for its calls.
@@ -49,10 +49,8 @@ pub(crate) fn join(builder: Builder) -> Result<(Arc<Job>, Duration)> {
     let Builder { store, interrupt_check, .. } = builder;
     let job = if settings.size == 1 {
         let members = vec![Member { identity: card.identity, host: 0, seat: 0 }];
-        let links = Arc::new(Links::new(open_host(create_file()?, 0, 1)?, 1));
-        let conduct =
-            Conduct { is_crowded: false, is_reproducible: settings.reproducible, interrupt_check };
-        Job::new(0, members, links, Control::alone(), conduct)
+        let eras = Arc::new(Eras::new(open_host(create_file()?, 0, 1)?, 0, &members));
+        Job::new(0, members, eras, Control::default(), conduct(&settings, false, interrupt_check))
     } else {
         machine::allow_descriptors(2 * settings.size + SPARE_DESCRIPTORS);
         let mut meeting =
@@ -74,6 +72,7 @@ fn meet(
     // Without a mailbox no memory can be posted here, which makes this rank a host of its own.
     let mailbox = Mailbox::open(&card.mailbox()).ok();
     let cards: Vec<Card> = meeting.share(card)?;
+    let doors = meeting.close_doors();
     card::check_agreement(&cards)?;
     let session = [meeting.secret().as_bytes(), &cards[0].nonce].concat();
     let token = blake3::derive_key("oarlock mailbox 1", &session);
@@ -86,8 +85,12 @@ fn meet(
     let post = |other: &usize| Mailbox::post(&cards[*other].mailbox(), &token, &own_file).is_ok();
     let guests = (rank + 1..settings.size).filter(may_post).filter(post).collect();
     let is_local = cards.iter().all(|other| other.is_beside(card));
-    let (listeners, addresses) =
+    let (mut listeners, addresses) =
         network::listen_for_peers(settings, is_local, &meeting.own_addresses())?;
+    if !is_local && rank == 0 && meeting.secret().is_empty() {
+        warn_of_open_door();
+    }
+    let addresses = network::describe(&addresses);
     let reports: Vec<Report> = meeting.share(&Report { guests, addresses })?;
 
     let members = seat(&cards, &reports, settings.transport)?;
@@ -99,30 +102,65 @@ fn meet(
         None => own_file,
     };
     let seats = members.iter().filter(|member| member.host == host).count();
-    let links = Arc::new(Links::new(open_host(file, seat, seats)?, settings.size));
-    let usable = |(other, report): (&Card, &Report)| {
-        network::usable(&report.addresses, other.is_beside(card), &reports[rank].addresses)
-    };
-    let addresses = cards.iter().zip(&reports).map(usable).collect();
+    let eras = Arc::new(Eras::new(open_host(file, seat, seats)?, rank, &members));
+    let credentials = Credentials::new(&cards[0].nonce, &session);
+    let (job_id, pace) = (credentials.job(), Pace::new(settings.peer_timeout));
+    // With the job's own credentials, the meeting's listener turns a second job's ranks away.
+    listeners.extend(doors);
     let network =
-        Network { credentials: Credentials::new(&cards[0].nonce, &session), listeners, addresses };
-    let control = Control::start(rank, network, &links);
+        Network { credentials, listeners, contacts: contacts(rank, &cards, &reports), pace };
+    let control = Control::start(rank, network, &eras);
     let control = control.map_err(|cause| Error::system("start the control thread", cause))?;
+    if let Some(address) = &settings.address {
+        tenancy::record(job_id, address.port, control.downgrade());
+    }
 
     if let Err(error) = await_lines(meeting, &control, &members) {
-        control.announce(News::Gone);
+        control.leave();
         control.stop();
         return Err(error);
     }
-    control.settle();
-    let is_crowded = card::is_crowded(card, &cards);
-    let conduct = Conduct { is_crowded, is_reproducible: settings.reproducible, interrupt_check };
-    Ok(Job::new(rank, members, links, control, conduct))
+    control.begin_watching();
+    let conduct = conduct(settings, card::is_crowded(card, &cards), interrupt_check);
+    Ok(Job::new(rank, members, eras, control, conduct))
+}
+
+fn conduct(
+    settings: &Settings,
+    is_crowded: bool,
+    interrupt_check: Option<InterruptCheck>,
+) -> Conduct {
+    let (pace, is_reproducible) = (Pace::new(settings.peer_timeout), settings.reproducible);
+    Conduct { is_crowded, pace, is_reproducible, interrupt_check }
+}
+
+/// Rank 0 says it for the whole job.
+fn warn_of_open_door() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        log::warn(
+            "this job listens beyond loopback with no secret, so any program that reaches it while \
+             the ranks meet can join it. Give all ranks the same OARLOCK_SECRET",
+        )
+    });
+}
+
+fn contacts(rank: usize, cards: &[Card], reports: &[Report]) -> Vec<Contact> {
+    let mut hosts = HashMap::new();
+    let contact = |(member, (card, report)): (usize, (&Card, &Report))| {
+        let (theirs, ours) = (&report.addresses, &reports[rank].addresses);
+        let addresses = network::usable(theirs, card.is_beside(&cards[rank]), ours);
+        Contact { addresses, host: *hosts.entry(card.place.clone()).or_insert(member) }
+    };
+    cards.iter().zip(reports).enumerate().map(contact).collect()
 }
 
 fn await_lines(meeting: &mut Meeting, control: &Control, members: &[Member]) -> Result<()> {
-    while let Some((peer, outcomes)) = control.unreached().into_iter().min() {
-        meeting.pass_time(|| {
+    let began_at = Instant::now();
+    while let Some((peer, outcomes)) = control.unreached() {
+        let pause =
+            (began_at.elapsed() / 4).clamp(Duration::from_millis(1), Duration::from_millis(50));
+        meeting.pass_time(pause, || {
             let name = members[peer].identity.name(peer);
             (vec![peer], format!("a connection to {name} ({outcomes}). Check the firewall, OARLOCK_IFACE and OARLOCK_PORTS"))
         })?;
@@ -147,7 +185,7 @@ fn seat(cards: &[Card], reports: &[Report], transport: Transport) -> Result<Vec<
         let why = format!(
             "joining failed: the transport is shm, but {} can't share memory with {}. Run all ranks on \
              one host, in one network namespace, or use the transport auto",
-            report::name_all(&apart, name),
+            words::name_all(&apart, name),
             name(0)
         );
         return Err(Error::new(ErrorKind::LinkFailed, apart, why));

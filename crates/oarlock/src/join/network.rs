@@ -4,10 +4,15 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
+use oarlock_control::Address;
 use oarlock_link::Listener;
+use oarlock_sys::machine;
 
 use crate::settings::Settings;
 use crate::{Error, Result};
+
+/// The most of a peer's addresses that are tried. A host of containers may have hundreds.
+const ADDRESSES_MAX: usize = 32;
 
 pub(super) const LOOPBACK: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
@@ -70,18 +75,24 @@ pub(super) fn listen_for_peers(
 
 /// Those of a peer's addresses that may lead to it. One that this host has too, such as that of a
 /// container bridge, leads to another host only if the two are the same.
-pub(super) fn usable(
-    theirs: &[SocketAddr],
-    is_beside: bool,
-    ours: &[SocketAddr],
-) -> Vec<SocketAddr> {
-    let is_ours = |address: &SocketAddr| {
-        address.ip().is_loopback() || ours.iter().any(|it| it.ip() == address.ip())
-    };
-    let mut usable: Vec<SocketAddr> =
-        theirs.iter().copied().filter(|it| is_beside || !is_ours(it)).collect();
-    usable.sort_by_key(|address| !address.ip().is_loopback());
+pub(super) fn usable(theirs: &[Address], is_beside: bool, ours: &[Address]) -> Vec<Address> {
+    let is_ours = |ip: IpAddr| ip.is_loopback() || ours.iter().any(|it| it.socket.ip() == ip);
+    let usable = theirs.iter().filter(|it| is_beside || !is_ours(it.socket.ip()));
+    let mut usable: Vec<Address> = usable.copied().take(ADDRESSES_MAX).collect();
+    usable.sort_by_key(|address| !address.socket.ip().is_loopback());
     usable
+}
+
+/// Adds what tells the routes to this host apart.
+pub(super) fn describe(sockets: &[SocketAddr]) -> Vec<Address> {
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let describe = |&socket: &SocketAddr| {
+        let name = interfaces.iter().find(|it| it.ip() == socket.ip()).map(|it| &it.name);
+        let siblings = interfaces.iter().filter(|it| Some(&it.name) == name);
+        let interface = siblings.map(|it| it.ip()).min().unwrap_or(socket.ip());
+        Address { socket, interface, speed: name.and_then(|name| machine::interface_speed(name)) }
+    };
+    sockets.iter().map(describe).collect()
 }
 
 pub(super) fn check_iface(settings: &Settings) -> Result<()> {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::card::{Card, Place};
 use super::network::{self, EVERYWHERE, LOOPBACK};
+use super::{tenancy, warn_of_open_door};
 use crate::settings::{Address, Settings};
 use crate::{Error, Result, Store};
 
@@ -29,7 +30,7 @@ struct Ticket {
     /// For ranks that were given none.
     secret: String,
     place: Place,
-    addresses: Vec<SocketAddr>,
+    addresses: Vec<oarlock_control::Address>,
     is_open_to_all: bool,
 }
 
@@ -65,13 +66,20 @@ impl<'a> Venue<'a> {
     pub(super) fn open(&mut self) -> Result<Vec<Listener>> {
         let Some(address) = &self.settings.address else { return self.issue_ticket(false) };
         let ips: Vec<IpAddr> = match address.host.parse::<IpAddr>() {
+            Ok(ip) if ip.is_loopback() => vec![ip],
             // Behind a NAT, the address that others dial is not this host's own.
-            Ok(ip) if !ip.is_loopback() => [ip].into_iter().chain(EVERYWHERE).collect(),
-            Ok(ip) => vec![ip],
+            Ok(ip) if self.settings.iface.is_some() || self.settings.is_local => {
+                [ip].into_iter().chain(EVERYWHERE).collect()
+            }
             Err(_) if self.is_local(address) => LOOPBACK.into(),
-            // The host's own idea of its name is often a loopback address.
-            Err(_) => EVERYWHERE.into(),
+            // Ranks may know this host by different addresses, and its own idea of its name is
+            // often a loopback address.
+            _ => EVERYWHERE.into(),
         };
+        if !ips[0].is_loopback() && self.secret().is_empty() {
+            warn_of_open_door();
+        }
+        tenancy::vacate(address.port);
         let listening = network::listen(&ips, &(address.port..=address.port));
         listening.map(|(listener, _)| vec![listener]).map_err(|cause| {
             let cure = match cause.kind() {
@@ -101,6 +109,7 @@ impl<'a> Venue<'a> {
     fn issue_ticket(&mut self, is_open_to_all: bool) -> Result<Vec<Listener>> {
         let (listeners, addresses) =
             network::listen_for_peers(self.settings, !is_open_to_all, &[])?;
+        let addresses = network::describe(&addresses);
         let ticket = match self.ticket.take() {
             Some(earlier) => Ticket { addresses, is_open_to_all, ..earlier },
             None => {
@@ -129,7 +138,14 @@ impl<'a> Venue<'a> {
                 return Ok(Ok(local.into()));
             }
             let resolved = (address.host.as_str(), address.port).to_socket_addrs();
-            return Ok(resolved.map(Vec::from_iter).map_err(|cause| cause.to_string()));
+            return Ok(match resolved {
+                Ok(addresses) => Ok(addresses.collect()),
+                // A host need not be able to look up its own name.
+                Err(_) if address.host.eq_ignore_ascii_case(&self.card.identity.hostname) => {
+                    Ok(local.into())
+                }
+                Err(cause) => Err(cause.to_string()),
+            });
         }
         self.ticket = self.get("ticket")?.and_then(|bytes| postcard::from_bytes(&bytes).ok());
         let Some(ticket) = &self.ticket else {
@@ -137,7 +153,8 @@ impl<'a> Venue<'a> {
         };
         let is_beside = ticket.place == self.card.place;
         if is_beside || ticket.is_open_to_all {
-            return Ok(Ok(network::usable(&ticket.addresses, is_beside, &[])));
+            let usable = network::usable(&ticket.addresses, is_beside, &[]);
+            return Ok(Ok(usable.iter().map(|address| address.socket).collect()));
         }
         self.set("knock", &ticket.nonce)?;
         Ok(Err("it has not offered an address beyond its own host".into()))

@@ -10,9 +10,10 @@ use oarlock_reduce::DType;
 use serde::Serialize;
 
 use super::journal::{Form, Subject};
+use crate::Error;
 use crate::call::Kind;
 use crate::group::Party;
-use crate::{Error, report};
+use oarlock_control::words;
 
 /// Real process ids repeat between hosts. Perfetto shows an id beside each name, and with this
 /// base it ends in the rank.
@@ -163,7 +164,7 @@ impl Canvas {
         if subject.group == self.world {
             return "world".into();
         }
-        format!("{} ({:04x})", report::numbers(&subject.members), subject.group >> 48)
+        format!("{} ({:04x})", words::numbers(&subject.members), subject.group >> 48)
     }
 
     fn label(&mut self, lane: Lane, what: &str, name: &str) {

@@ -11,7 +11,7 @@ use oarlock_link::{Channel, Stamp, Transfer};
 use oarlock_sys::Span;
 
 use crate::buffer::sealed::Buffer as _;
-use crate::job::Job;
+use crate::job::{FIRST_ERA, Job};
 use crate::wait::Look;
 
 /// No group has this id.
@@ -50,6 +50,8 @@ struct Parcel {
 
 impl Courier {
     pub(super) fn new(job: Arc<Job>) -> Courier {
+        // It keeps these links when the groups go on to others.
+        job.eras.enter(FIRST_ERA);
         let route = |peer| {
             let incoming = Parcel::receive(&job, peer, 1);
             Route { peer, queued: Vec::new(), outgoing: Vec::new(), incoming }
@@ -104,7 +106,9 @@ impl Courier {
 
 impl Drop for Courier {
     fn drop(&mut self) {
-        for mut link in self.routes.iter().filter_map(|route| self.job.links.existing(route.peer)) {
+        for mut link in
+            self.routes.iter().filter_map(|route| self.job.eras.first.existing(route.peer))
+        {
             link.cancel(CHANNEL.owner);
         }
     }
@@ -114,7 +118,10 @@ impl Parcel {
     fn send(job: &Job, peer: usize, words: Vec<u64>) -> Parcel {
         let data = words.readable();
         Parcel {
-            transfer: job.post(peer, true, |link| link.send(CHANNEL, stamp(data), data)),
+            transfer: job
+                .eras
+                .first
+                .post(peer, Some(&job.control), |link| link.send(CHANNEL, stamp(data), data)),
             words,
         }
     }
@@ -122,7 +129,7 @@ impl Parcel {
     fn receive(job: &Job, peer: usize, len: usize) -> Parcel {
         let (mut words, transfer) = (vec![0_u64; len], Transfer::default());
         let into = words.writable();
-        job.post(peer, false, |link| link.receive(CHANNEL, stamp(into), into, &transfer));
+        job.eras.first.post(peer, None, |link| link.receive(CHANNEL, stamp(into), into, &transfer));
         Parcel { words, transfer }
     }
 }
@@ -134,7 +141,7 @@ fn stamp(data: Span) -> Stamp {
 /// Moves a link a few steps only: the user's tensors may keep it busy for long.
 fn pump(job: &Job, peer: usize) {
     for _ in 0..4 {
-        if !job.links.pump(peer, Look::Quick) {
+        if !job.eras.first.pump(peer, Look::Quick) {
             return;
         }
     }

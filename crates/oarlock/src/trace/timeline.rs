@@ -12,8 +12,9 @@ use std::time::Duration;
 use super::canvas::{Canvas, Lane, rank_name};
 use super::courier::Arrival;
 use super::journal::{Entry, Event, Form, Page, Subject};
+use crate::Error;
 use crate::group::Party;
-use crate::{Error, report};
+use oarlock_control::words;
 
 /// A shorter wait is not drawn: the clocks may differ by as much.
 const WAIT_MIN_NS: i64 = 50_000;
@@ -203,7 +204,7 @@ impl Call {
             Form::Collective { number } => {
                 let reached = rolls.get(&self.subject.group)?.reached.iter();
                 let absent = Vec::from_iter(reached.filter(|it| *it.1 < number).map(|it| *it.0));
-                (!absent.is_empty()).then(|| report::numbers(&absent))
+                (!absent.is_empty()).then(|| words::numbers(&absent))
             }
         }
     }

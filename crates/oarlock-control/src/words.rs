@@ -10,20 +10,22 @@ const NAMED_MAX: usize = 4;
 
 /// Where a rank's process is.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Identity {
-    pub(crate) hostname: String,
-    pub(crate) pid: u32,
+pub struct Identity {
+    /// The host's own name.
+    pub hostname: String,
+    /// The process's id there.
+    pub pid: u32,
 }
 
 impl Identity {
     /// "rank 2 (host node1, pid 4711)"
-    pub(crate) fn name(&self, rank: usize) -> String {
+    pub fn name(&self, rank: usize) -> String {
         format!("rank {rank} (host {}, pid {})", self.hostname, self.pid)
     }
 }
 
 /// Names the first few ranks in full, and the others by number.
-pub(crate) fn name_all(ranks: &[usize], name: impl Fn(usize) -> String) -> String {
+pub fn name_all(ranks: &[usize], name: impl Fn(usize) -> String) -> String {
     let (first, rest) = ranks.split_at(ranks.len().min(NAMED_MAX));
     let mut names: Vec<String> = first.iter().map(|&rank| name(rank)).collect();
     names.extend((!rest.is_empty()).then(|| numbers(rest)));
@@ -34,7 +36,7 @@ pub(crate) fn name_all(ranks: &[usize], name: impl Fn(usize) -> String) -> Strin
 }
 
 /// "rank 2", or "ranks 0, 1, 3-9" for ranks in rising order.
-pub(crate) fn numbers(ranks: &[usize]) -> String {
+pub fn numbers(ranks: &[usize]) -> String {
     let mut text = String::from(if ranks.len() == 1 { "rank " } else { "ranks " });
     for run in ranks.chunk_by(|a, b| a + 1 == *b) {
         let _ = match run {
@@ -46,7 +48,7 @@ pub(crate) fn numbers(ranks: &[usize]) -> String {
 }
 
 /// "0.5 s", "30 s"
-pub(crate) fn seconds(duration: Duration) -> String {
+pub fn seconds(duration: Duration) -> String {
     format!("{} s", duration.as_millis() as f64 / 1000.0)
 }
 

@@ -1,0 +1,177 @@
+//! Finding the first cause in what the ranks have said.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ErrorKind, Fingerprint, Loss};
+
+/// What one rank thinks went wrong.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    /// The kind of fault.
+    pub kind: ErrorKind,
+    /// The ranks at fault. For a timeout, those that the call was waiting for.
+    pub ranks: Vec<usize>,
+    /// The call that failed, such as "all_reduce #5". Empty if there was none.
+    pub subject: String,
+    /// That call's number, if it was a collective.
+    pub number: Option<u64>,
+    /// What happened. For a timeout, only how long the call waited.
+    pub why: String,
+}
+
+/// A call that a rank has begun.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Deed {
+    /// A call that all ranks make.
+    Collective {
+        /// Counts the group's collectives.
+        number: u64,
+        /// What was called.
+        fingerprint: Fingerprint,
+    },
+    /// A send or a receive.
+    Message {
+        /// What was called.
+        fingerprint: Fingerprint,
+        /// `None` for a receive from any rank.
+        peer: Option<usize>,
+        /// The user's tag.
+        tag: u64,
+    },
+}
+
+/// What a rank knows when its group fails.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Statement {
+    /// Its own complaint, if it has one.
+    pub claim: Option<Claim>,
+    /// Its last few calls, the oldest first.
+    pub deeds: Vec<Deed>,
+    /// The ranks for which one of its callers is waiting.
+    pub awaited: Vec<usize>,
+}
+
+/// The first cause.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    /// The claim that best explains the failure.
+    pub claim: Claim,
+    /// What the other statements make of it.
+    pub finding: Finding,
+    /// The last calls of each rank that made a statement.
+    pub deeds: BTreeMap<usize, Vec<Deed>>,
+}
+
+/// What is behind a claim.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Finding {
+    /// It is as the claim says.
+    Upheld,
+    /// These ranks are gone.
+    Lost(Vec<(usize, Loss)>),
+    /// The claimant had given the other up, but both are there.
+    Cut([usize; 2]),
+    /// All the waiting comes down to these ranks.
+    Absent(Vec<usize>),
+}
+
+impl Verdict {
+    /// `present` are the ranks that are known to be there, with a statement or stopped.
+    pub(super) fn reach(
+        statements: &BTreeMap<usize, Statement>,
+        losses: Vec<(usize, Loss)>,
+        present: &BTreeSet<usize>,
+    ) -> Option<Verdict> {
+        let claims = statements.iter().filter_map(|(rank, it)| Some((*rank, it.claim.as_ref()?)));
+        let (claimant, claim) = claims.min_by_key(|(_, claim)| precedence(claim.kind))?;
+        let is_to_blame =
+            |(rank, loss): &(usize, Loss)| loss.is_sudden() || claim.ranks.contains(rank);
+        let lost: Vec<(usize, Loss)> = losses.into_iter().filter(is_to_blame).collect();
+        let finding = match claim.kind {
+            ErrorKind::PeerLost | ErrorKind::LinkFailed | ErrorKind::Timeout
+                if !lost.is_empty() =>
+            {
+                Finding::Lost(lost)
+            }
+            ErrorKind::PeerLost => match claim.ranks.iter().find(|rank| present.contains(rank)) {
+                Some(&other) => Finding::Cut([claimant.min(other), claimant.max(other)]),
+                None => Finding::Upheld,
+            },
+            ErrorKind::Timeout => {
+                let stopped = present.iter().filter(|rank| !statements.contains_key(rank));
+                Finding::Absent(absent(claim, statements, stopped.copied().collect()))
+            }
+            _ => Finding::Upheld,
+        };
+        let deeds = statements.iter().map(|(rank, it)| (*rank, it.deeds.clone())).collect();
+        Some(Verdict { claim: claim.clone(), finding, deeds })
+    }
+
+    /// The kind of fault, and the ranks at fault.
+    pub fn blame(&self) -> (ErrorKind, Vec<usize>) {
+        match &self.finding {
+            Finding::Upheld => (self.claim.kind, self.claim.ranks.clone()),
+            Finding::Lost(lost) => (ErrorKind::PeerLost, lost.iter().map(|it| it.0).collect()),
+            Finding::Cut(ends) => (ErrorKind::LinkFailed, ends.to_vec()),
+            Finding::Absent(ranks) => (ErrorKind::Timeout, ranks.clone()),
+        }
+    }
+
+    pub(super) fn fits(&self, size: usize) -> bool {
+        let named = self.claim.ranks.iter().chain(self.deeds.keys()).copied();
+        named.chain(self.blame().1).all(|rank| rank < size)
+    }
+}
+
+impl Statement {
+    pub(super) fn fits(&self, size: usize) -> bool {
+        self.waits_for().chain(self.claim.iter().flat_map(|it| &it.ranks)).all(|&rank| rank < size)
+    }
+
+    fn waits_for(&self) -> impl Iterator<Item = &usize> {
+        let timeout = self.claim.iter().filter(|claim| claim.kind == ErrorKind::Timeout);
+        timeout.flat_map(|claim| &claim.ranks).chain(&self.awaited)
+    }
+
+    fn has_begun(&self, call: Option<u64>) -> bool {
+        let is_call = |deed: &Deed| matches!(deed, Deed::Collective { number, .. } if call.is_some_and(|it| *number >= it));
+        self.deeds.iter().any(is_call)
+    }
+}
+
+/// A fault of one kind often brings on those of a later kind.
+fn precedence(kind: ErrorKind) -> u8 {
+    match kind {
+        ErrorKind::Mismatch => 0,
+        ErrorKind::System | ErrorKind::InvalidArgument => 1,
+        ErrorKind::PeerLost => 2,
+        ErrorKind::LinkFailed => 3,
+        ErrorKind::Timeout => 4,
+        ErrorKind::Aborted => 5,
+    }
+}
+
+/// Follows the chains of waiting from a call that timed out, to the ranks that wait for nobody.
+fn absent(
+    claim: &Claim,
+    statements: &BTreeMap<usize, Statement>,
+    stopped: Vec<usize>,
+) -> Vec<usize> {
+    let has_arrived =
+        |rank: &usize| statements.get(rank).is_some_and(|it| it.has_begun(claim.number));
+    let waits_for = |rank: &usize| statements.get(rank).into_iter().flat_map(Statement::waits_for);
+    let (mut seen, mut unseen) = (BTreeSet::new(), claim.ranks.clone());
+    while let Some(rank) = unseen.pop() {
+        if seen.insert(rank) {
+            unseen.extend(waits_for(&rank));
+        }
+    }
+    let ends =
+        seen.into_iter().filter(|rank| !has_arrived(rank) && waits_for(rank).next().is_none());
+    // With no end, the ranks wait in a circle, or for one that stopped within the call.
+    let elsewhere = claim.ranks.iter().copied().filter(|rank| !has_arrived(rank));
+    let choices = [ends.collect(), elsewhere.collect(), stopped, claim.ranks.clone()];
+    choices.into_iter().find(|ranks| !ranks.is_empty()).unwrap_or_default()
+}

@@ -1,0 +1,185 @@
+//! One rank's part in the job's control.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use oarlock_link::{Event, LineId, Lines};
+
+use crate::group::Group;
+use crate::news::{GroupNews, News, Notice};
+use crate::overlay::{Overlay, Standing};
+use crate::{Contact, Farewell, Fingerprint, Loss, Message, Pace};
+use crate::{Shortfall, Statement, Survivors, Verdict};
+
+/// How often a node looks at the time, with something under way and without.
+const BUSY_TICK: Duration = Duration::from_millis(20);
+const IDLE_TICK: Duration = Duration::from_millis(200);
+
+/// A tick that is this late means that the rank was stopped or starved. The time that it missed
+/// counts against nobody else.
+const OVERSLEPT: Duration = Duration::from_millis(200);
+
+/// Watches the other ranks, makes wires to them, and settles what its groups must agree on.
+///
+/// Its owner hands it all events that are waiting, then any requests, and then calls
+/// [`tick`](Self::tick). After each event and each tick it takes the [`report`](Self::report)s.
+pub struct Node {
+    member: usize,
+    pace: Pace,
+    overlay: Overlay,
+    groups: BTreeMap<u64, Group>,
+    due_at: Instant,
+    awake_since: Instant,
+}
+
+/// What a node has for its owner.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub enum Report {
+    /// A line has been chosen as a wire, and what follows on it is a link's. Or else none could be
+    /// made, and this is what came of each address.
+    Wire {
+        peer: usize,
+        era: u64,
+        line: Result<LineId, String>,
+    },
+    /// A member has been lost, or has come back.
+    Loss {
+        member: usize,
+        loss: Option<Loss>,
+    },
+    Group {
+        id: u64,
+        report: GroupReport,
+    },
+}
+
+/// What concerns one open group.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub enum GroupReport {
+    /// A rank has been waiting in this collective.
+    Stalled {
+        rank: usize,
+        number: u64,
+        fingerprint: Fingerprint,
+    },
+    Left {
+        rank: usize,
+        farewell: Farewell,
+    },
+    /// The group has failed somewhere, and this rank should [`testify`](Node::testify).
+    Summons,
+    Verdict(Verdict),
+    Shrunk(Result<Survivors, Shortfall>),
+}
+
+impl Node {
+    /// `contacts` has an entry for each member, this one too.
+    pub fn new(member: usize, contacts: Vec<Contact>, pace: Pace, now: Instant) -> Node {
+        let overlay = Overlay::new(member, contacts, pace, now);
+        Node { member, pace, overlay, groups: BTreeMap::new(), due_at: now, awake_since: now }
+    }
+
+    /// The first neighbour that lacks a line, and what has come of dialing it.
+    pub fn unreached(&self) -> Option<(usize, String)> {
+        self.overlay.unreached()
+    }
+
+    /// All ranks have joined, so one that does not answer from now on is at fault.
+    pub fn begin_watching(&mut self) {
+        self.overlay.is_on_duty = true;
+    }
+
+    /// Asks for a [`Report::Wire`].
+    pub fn connect(&mut self, peer: usize, era: u64, now: Instant) {
+        self.overlay.connect(peer, era, now);
+    }
+
+    /// Opens this rank's part of a group, and reports what its other ranks have said so far.
+    pub fn open(&mut self, id: u64, rank: usize, members: Arc<[usize]>, now: Instant) {
+        self.groups.insert(id, Group::new(id, rank, members));
+        let is_about =
+            |it: &&Notice| matches!(it.news, News::Group { id: about, .. } if about == id);
+        let early = self.overlay.recent().filter(is_about).cloned().collect();
+        self.deliver(early, now);
+    }
+
+    /// Tells a group which collective this rank has been waiting in.
+    pub fn announce_stall(&mut self, id: u64, number: u64, fingerprint: Fingerprint) {
+        if let Some(group) = self.groups.get(&id) {
+            group.announce(GroupNews::Stalled { number, fingerprint }, &mut self.overlay);
+        }
+    }
+
+    /// Answers a summons, or with a claim fails the group. Only the first statement counts. A
+    /// [`GroupReport::Verdict`] follows, unless there has been one.
+    pub fn testify(&mut self, id: u64, statement: Statement, now: Instant) {
+        if let Some(group) = self.groups.get_mut(&id) {
+            group.testify(statement, &mut self.overlay, now);
+        }
+    }
+
+    /// Asks, once, for a [`GroupReport::Shrunk`]. Ranks that are later than `timeout` are left out.
+    pub fn shrink(&mut self, id: u64, expelled: Vec<usize>, timeout: Duration, now: Instant) {
+        if let Some(group) = self.groups.get_mut(&id) {
+            group.shrink(expelled, timeout, now);
+        }
+    }
+
+    /// Leaves a group, and any shrinking of it.
+    pub fn close(&mut self, id: u64, farewell: Farewell) {
+        if let Some(group) = self.groups.remove(&id) {
+            group.close(farewell, &mut self.overlay);
+        }
+    }
+
+    /// Leaves the job.
+    pub fn leave(&mut self, now: Instant) {
+        self.overlay.is_on_duty = false;
+        self.overlay.roll.raise(self.member, Standing::Gone, now);
+    }
+
+    /// Acts on an event.
+    pub fn handle(&mut self, event: Event<Message>, lines: &mut impl Lines<Message>, now: Instant) {
+        let notices = self.overlay.handle(event, lines, now);
+        self.deliver(notices, now);
+    }
+
+    /// Acts on the time and on all that came before, and returns when the next tick is due.
+    pub fn tick(&mut self, lines: &mut impl Lines<Message>, now: Instant) -> Instant {
+        if now >= self.due_at + OVERSLEPT {
+            self.awake_since = now;
+        }
+        // Looking at the lines takes system calls, which a flood of notices should not multiply.
+        if now >= self.due_at || self.overlay.is_stirred() {
+            self.overlay.tick(lines, self.awake_since, now);
+            self.due_at = now + IDLE_TICK;
+        }
+        for group in self.groups.values_mut() {
+            group.tick(&mut self.overlay, self.pace, self.awake_since, now);
+        }
+        self.overlay.spread(lines);
+        let is_busy = self.overlay.is_busy() || self.groups.values().any(Group::is_busy);
+        if is_busy {
+            self.due_at = self.due_at.min(now + BUSY_TICK);
+        }
+        self.due_at
+    }
+
+    /// The next thing that the owner should know.
+    pub fn report(&mut self) -> Option<Report> {
+        self.overlay.reports.pop_front()
+    }
+
+    fn deliver(&mut self, notices: Vec<Notice>, now: Instant) {
+        for notice in notices {
+            if let News::Group { id, rank, news } = notice.news
+                && let Some(group) = self.groups.get_mut(&id)
+            {
+                group.hear(rank, news, &mut self.overlay, now);
+            }
+        }
+    }
+}

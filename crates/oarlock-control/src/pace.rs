@@ -1,0 +1,37 @@
+//! The times that follow from the peer timeout.
+
+use std::time::Duration;
+
+/// Kernels probe in whole seconds, so a shorter timeout would catch healthy hosts.
+const TIMEOUT_MIN: Duration = Duration::from_secs(2);
+const TIMEOUT_MAX: Duration = Duration::from_secs(1 << 30);
+
+const PROBE_SECONDS_MAX: u64 = 30;
+
+/// How soon silence counts.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    timeout: Duration,
+}
+
+impl Pace {
+    /// From the user's setting.
+    pub fn new(peer_timeout: Duration) -> Pace {
+        Pace { timeout: peer_timeout.clamp(TIMEOUT_MIN, TIMEOUT_MAX) }
+    }
+
+    /// The silence after which a host is lost.
+    pub fn timeout(self) -> Duration {
+        self.timeout
+    }
+
+    /// How often the kernel should ask for a sign of life on a quiet connection.
+    pub fn probe_period(self) -> Duration {
+        Duration::from_secs((self.timeout.as_secs() / 4).clamp(1, PROBE_SECONDS_MAX))
+    }
+
+    /// The silence after which the other ranks are asked whether they still hear a host.
+    pub(crate) fn suspicion(self) -> Duration {
+        self.probe_period() + self.timeout / 8
+    }
+}

@@ -1,0 +1,165 @@
+//! What must be true of every run.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use oarlock_control::{ErrorKind, Loss};
+
+use crate::process::{Record, WORLD};
+use crate::scenario::{BRIEF, Fault, Incident, Scenario};
+
+type Outcome = Result<(), String>;
+
+const DEATH_LIMIT: Duration = Duration::from_secs(1);
+const SILENCE_LIMIT: Duration = Duration::from_secs(5);
+
+pub fn check(run: &Scenario) -> Outcome {
+    let checks = [
+        accusations_are_true,
+        survivors_agree,
+        one_group_lives,
+        the_unharmed_go_on,
+        faults_are_named_in_time,
+    ];
+    checks.iter().try_for_each(|check| check(run))
+}
+
+fn accusations_are_true(run: &Scenario) -> Outcome {
+    for (witness, at, record) in records(run) {
+        let has_ended = |member: usize| {
+            has_left(run, member, at)
+                || befell(run, at, |it| matches!(it, Fault::Kill(rank) if *rank == member))
+        };
+        let is_lost = |member: &usize| has_ended(*member) || was_apart(run, [witness, *member], at);
+        let is_true = match record {
+            Record::Lost(member, loss) if loss.is_proven() => has_ended(*member),
+            Record::Lost(member, Loss::Silent | Loss::Absent) => is_lost(member),
+            Record::Verdict { kind, culprits, .. } => culprits.iter().all(|member| match kind {
+                ErrorKind::PeerLost => is_lost(member) || gave_up(run, *member),
+                ErrorKind::Timeout => befell(
+                    run,
+                    at,
+                    |it| matches!(it, Fault::Freeze { rank, lasts: true } if rank == member),
+                ),
+                ErrorKind::Aborted => {
+                    befell(run, at, |it| matches!(it, Fault::Abort(rank) if rank == member))
+                }
+                _ => was_apart(run, [culprits[0], culprits[1]], at),
+            }),
+            Record::JoinFailed(..) => run.incidents.iter().any(|it| it.from <= at),
+            _ => true,
+        };
+        if !is_true {
+            return Err(format!("rank {witness} is wrong: {record:?}"));
+        }
+    }
+    Ok(())
+}
+
+/// Ranks that went on together blame the same.
+fn survivors_agree(run: &Scenario) -> Outcome {
+    let mut blames = BTreeMap::new();
+    for (rank, _, record) in records(run) {
+        let Record::Entered { id, parent, .. } = record else { continue };
+        let is_verdict =
+            |it: &&(Instant, Record)| matches!(it.1, Record::Verdict { id, .. } if id == *parent);
+        let blame = run.processes[rank].records.iter().find(is_verdict).map(|it| &it.1);
+        if *blames.entry(id).or_insert(blame) != blame {
+            return Err(format!("rank {rank} disagrees: {blame:?}"));
+        }
+    }
+    Ok(())
+}
+
+/// Of the groups that all their ranks entered, no two have the same parent, and one is left.
+fn one_group_lives(run: &Scenario) -> Outcome {
+    let mut entries: BTreeMap<(u64, u64), usize> = BTreeMap::new();
+    let mut heirs = BTreeMap::new();
+    for (_, _, record) in records(run) {
+        if let Record::Entered { id, parent, members } = record {
+            let count = entries.entry((*parent, *id)).or_default();
+            *count += 1;
+            if *count == members.len() && heirs.insert(parent, id).is_some() {
+                return Err(format!("group {parent} has two heirs"));
+            }
+        }
+    }
+    let living = run.processes.iter().filter(|it| !it.has_ended).filter_map(|it| it.group.as_ref());
+    let ids: Vec<u64> = living.map(|group| group.id).collect();
+    if ids.windows(2).all(|pair| pair[0] == pair[1]) {
+        Ok(())
+    } else {
+        Err("two groups live".into())
+    }
+}
+
+/// Deaths, resets, brief outages and a fault that others can see past cost no other rank its place.
+fn the_unharmed_go_on(run: &Scenario) -> Outcome {
+    let is_mild = |it: &Incident| match it.fault {
+        Fault::Freeze { lasts, .. } => !lasts,
+        Fault::Partition { .. } => it.until - it.from <= BRIEF && run.incidents.len() == 1,
+        Fault::Cut { .. } | Fault::Reset(_) => run.incidents.len() == 1,
+        _ => true,
+    };
+    let has_joined = !records(run).any(|(.., record)| matches!(record, Record::JoinFailed(..)));
+    let quitter = records(run).find(|(.., record)| matches!(record, Record::GaveUp(_)));
+    match quitter.filter(|_| has_joined && run.incidents.iter().all(is_mild)) {
+        Some((rank, _, record)) => Err(format!("rank {rank} was unharmed, but {record:?}")),
+        None => Ok(()),
+    }
+}
+
+/// On a network that loses nothing else.
+fn faults_are_named_in_time(run: &Scenario) -> Outcome {
+    let [incident] = &run.incidents[..] else { return Ok(()) };
+    let limit = match incident.fault {
+        Fault::Kill(_) => DEATH_LIMIT,
+        Fault::Partition { .. } if incident.until - incident.from > SILENCE_LIMIT => SILENCE_LIMIT,
+        _ => return Ok(()),
+    };
+    let is_early = records(run).any(|(_, at, it)| {
+        matches!(it, Record::JoinFailed(..) | Record::Entered { id: WORLD, .. })
+            && at >= incident.from
+    });
+    let is_late = |(_, at, it): &(usize, Instant, &Record)| {
+        matches!(it, Record::Verdict { id: WORLD, .. }) && *at > incident.from + limit
+    };
+    match records(run).find(is_late).filter(|_| !is_early && run.network.loss == 0.0) {
+        Some((rank, at, _)) => Err(format!("rank {rank} took {:?}", at - incident.from)),
+        None => Ok(()),
+    }
+}
+
+pub fn records(run: &Scenario) -> impl Iterator<Item = (usize, Instant, &Record)> {
+    let processes = run.processes.iter().enumerate();
+    processes.flat_map(|(rank, it)| it.records.iter().map(move |(at, record)| (rank, *at, record)))
+}
+
+fn befell(run: &Scenario, by: Instant, is_it: impl Fn(&Fault) -> bool) -> bool {
+    run.incidents.iter().any(|it| it.from <= by && is_it(&it.fault))
+}
+
+fn has_left(run: &Scenario, member: usize, by: Instant) -> bool {
+    let is_end = |record: &Record| matches!(record, Record::GaveUp(_) | Record::JoinFailed(..));
+    run.processes[member].records.iter().any(|(at, record)| *at <= by && is_end(record))
+}
+
+fn gave_up(run: &Scenario, member: usize) -> bool {
+    has_left(run, member, run.network.now)
+}
+
+/// Whether two members were ever out of each other's reach for more than a moment.
+fn was_apart(run: &Scenario, members: [usize; 2], by: Instant) -> bool {
+    let [a, b] = members.map(|member| run.network.hosts[member]);
+    let is_alone = run.incidents.len() == 1;
+    run.incidents.iter().filter(|it| it.from <= by).any(|it| match &it.fault {
+        Fault::Partition { hosts, .. } => {
+            hosts.contains(&a) != hosts.contains(&b) && (it.until - it.from > BRIEF || !is_alone)
+        }
+        // Another fault may have taken the host that saw both.
+        Fault::Cut { hosts, .. } => {
+            a != b && (hosts.contains(&a) || hosts.contains(&b)) && !is_alone
+        }
+        _ => false,
+    })
+}

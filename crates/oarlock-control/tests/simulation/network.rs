@@ -1,0 +1,353 @@
+//! Kernels and the paths between them: TCP with delay, loss, retransmission and keep-alives.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use oarlock_control::{Message, Word};
+use oarlock_link::{Event, Hangup, LineId, Lines, Pulse};
+
+pub const MEETING_PORT: u16 = 1;
+const FIRST_RANK_PORT: u16 = 1000;
+
+const PROBE_PERIOD: Duration = Duration::from_secs(1);
+const RESEND: Duration = Duration::from_millis(200);
+const RESEND_SYN: Duration = Duration::from_secs(1);
+
+/// What becomes of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Path {
+    Open,
+    Drop,
+    /// A firewall answers with a reset.
+    Reject,
+}
+
+#[derive(Clone)]
+pub enum Payload {
+    Word(Word),
+    Message(Message),
+}
+
+pub enum Heard {
+    Meeting(Event<Word>),
+    Node(Event<Message>),
+}
+
+enum Segment {
+    Greeting,
+    Data(Payload),
+    Close,
+    Error(ErrorKind),
+}
+
+/// One end of a connection. Ends come in pairs, the dialer's first.
+struct End {
+    rank: usize,
+    is_meeting: bool,
+    is_established: bool,
+    /// Whether the process holds it, and whether the kernel knows of it.
+    is_held: bool,
+    is_known: bool,
+    unsent: Vec<Segment>,
+    unread: usize,
+    heard_at: Instant,
+    unanswered: u32,
+    /// When it next sends, and when what it last sent arrives.
+    due_at: Instant,
+    arrives_at: Instant,
+}
+
+enum Step {
+    Send(usize),
+    Arrive(usize, Vec<Segment>),
+}
+
+pub struct Network {
+    pub now: Instant,
+    pub random: Rng,
+    pub hosts: Vec<usize>,
+    /// By the sender's host and then the receiver's: for all packets, and for new calls.
+    pub paths: Vec<Vec<Path>>,
+    pub calls: Vec<Vec<Path>>,
+    pub loss: f64,
+    pub delay_max_us: u64,
+    /// By rank: whether it listens for the meeting, and for its peers.
+    pub listening: Vec<[bool; 2]>,
+    inboxes: Vec<VecDeque<(usize, Segment)>>,
+    ends: Vec<End>,
+    agenda: BinaryHeap<Reverse<(Instant, usize)>>,
+    steps: Vec<Option<Step>>,
+}
+
+impl Network {
+    pub fn new(hosts: Vec<usize>, random: Rng, now: Instant) -> Network {
+        let open = vec![vec![Path::Open; hosts.len()]; hosts.len()];
+        Network {
+            now,
+            random,
+            paths: open.clone(),
+            calls: open,
+            loss: 0.0,
+            delay_max_us: 100,
+            listening: vec![[false; 2]; hosts.len()],
+            inboxes: hosts.iter().map(|_| VecDeque::new()).collect(),
+            hosts,
+            ends: Vec::new(),
+            agenda: BinaryHeap::new(),
+            steps: Vec::new(),
+        }
+    }
+
+    pub fn address(&self, rank: usize) -> SocketAddr {
+        let ip = IpAddr::from([10, 0, 0, self.hosts[rank] as u8]);
+        SocketAddr::new(ip, FIRST_RANK_PORT + rank as u16)
+    }
+
+    pub fn next_step_at(&self) -> Option<Instant> {
+        self.agenda.peek().map(|Reverse((at, _))| *at)
+    }
+
+    pub fn step(&mut self) {
+        let Reverse((at, index)) = self.agenda.pop().unwrap();
+        match self.steps[index].take().unwrap() {
+            Step::Send(end) if self.ends[end].due_at == at => self.transmit(end),
+            Step::Send(_) => {}
+            Step::Arrive(end, segments) => self.arrive(end, segments),
+        }
+    }
+
+    pub fn has_mail(&self, rank: usize) -> bool {
+        !self.inboxes[rank].is_empty()
+    }
+
+    /// The next event for a rank's process.
+    pub fn read(&mut self, rank: usize) -> Option<Heard> {
+        let (end, segment) = std::iter::from_fn(|| self.inboxes[rank].pop_front())
+            .find(|(end, _)| self.ends[*end].is_held)?;
+        self.ends[end].unread -= 1;
+        let (line, is_meeting) = (LineId(end), self.ends[end].is_meeting);
+        let hangup = match segment {
+            Segment::Data(Payload::Word(it)) => {
+                return Some(Heard::Meeting(Event::Message(line, it)));
+            }
+            Segment::Data(Payload::Message(it)) => {
+                return Some(Heard::Node(Event::Message(line, it)));
+            }
+            Segment::Greeting if end % 2 == 1 => {
+                self.write(end, Segment::Greeting);
+                None
+            }
+            Segment::Greeting => None,
+            Segment::Close => Some(Hangup::Closed),
+            Segment::Error(kind) => Some(Hangup::Broken(kind.into())),
+        };
+        if hangup.is_some() {
+            self.reset(end);
+        }
+        fn event<M>(line: LineId, hangup: Option<Hangup>) -> Event<M> {
+            hangup.map_or(Event::Opened(line), |hangup| Event::Closed(line, hangup))
+        }
+        Some(if is_meeting {
+            Heard::Meeting(event(line, hangup))
+        } else {
+            Heard::Node(event(line, hangup))
+        })
+    }
+
+    /// Closes a process's meeting lines, or else all that it has.
+    pub fn close(&mut self, rank: usize, only_meeting: bool) {
+        self.listening[rank] = [false, only_meeting && self.listening[rank][1]];
+        for end in 0..self.ends.len() {
+            let it = &self.ends[end];
+            if it.rank == rank && it.is_held && (it.is_meeting || !only_meeting) {
+                if it.unread > 0 || !it.is_established {
+                    self.reset(end);
+                } else {
+                    self.write(end, Segment::Close);
+                    self.ends[end].is_held = false;
+                }
+            }
+        }
+    }
+
+    pub fn is_flushed(&self, rank: usize) -> bool {
+        let is_sending = |end: &End| end.is_held && end.is_established && !end.unsent.is_empty();
+        !self.ends.iter().any(|end| end.rank == rank && end.is_known && is_sending(end))
+    }
+
+    /// Resets some of a rank's connections, as a middlebox might.
+    pub fn disturb(&mut self, rank: usize) {
+        for end in 0..self.ends.len() {
+            if self.ends[end].rank == rank && self.ends[end].is_known && self.random.bool() {
+                self.arrive(end, vec![Segment::Error(ErrorKind::ConnectionReset)]);
+            }
+        }
+    }
+
+    fn dial(&mut self, rank: usize, address: SocketAddr) -> usize {
+        let is_meeting = address.port() == MEETING_PORT;
+        let peer = address.port().saturating_sub(FIRST_RANK_PORT).into();
+        let now = self.now;
+        self.ends.extend([(rank, true), (peer, false)].map(|(rank, is_dialer)| End {
+            rank,
+            is_meeting,
+            is_established: false,
+            is_held: is_dialer,
+            is_known: is_dialer,
+            unsent: Vec::new(),
+            unread: 0,
+            heard_at: now,
+            unanswered: 0,
+            due_at: now,
+            arrives_at: now,
+        }));
+        let end = self.ends.len() - 2;
+        self.write(end, Segment::Greeting);
+        end
+    }
+
+    fn write(&mut self, end: usize, segment: Segment) {
+        let it = &mut self.ends[end];
+        if it.is_held && it.is_known {
+            it.unsent.push(segment);
+            if it.unsent.len() == 1 {
+                self.send_after(end, Duration::ZERO);
+            }
+        }
+    }
+
+    fn reset(&mut self, end: usize) {
+        let it = &mut self.ends[end];
+        let is_told = it.is_known && it.is_established;
+        (it.is_held, it.is_known) = (false, false);
+        if is_told && self.fate(end) == Path::Open {
+            self.deliver(end, vec![Segment::Error(ErrorKind::ConnectionReset)]);
+        }
+    }
+
+    /// Sends what is unsent, or else a keep-alive.
+    fn transmit(&mut self, end: usize) {
+        let (it, other) = (&self.ends[end], &self.ends[end ^ 1]);
+        let (is_new, unanswered) = (!it.is_established, it.unanswered);
+        let is_expected = match is_new {
+            true => self.listening[other.rank][usize::from(!it.is_meeting)],
+            false => other.is_known,
+        };
+        if !it.is_known {
+            return;
+        }
+        let fate = self.fate(end);
+        if fate == Path::Drop {
+            let is_probe = self.ends[end].unsent.is_empty();
+            let first = if is_new { RESEND_SYN } else { RESEND };
+            self.ends[end].unanswered += 1;
+            return self.send_after(
+                end,
+                if is_probe { PROBE_PERIOD } else { first * (1 << unanswered.min(8)) },
+            );
+        }
+        if fate == Path::Reject || !is_expected {
+            let kind =
+                if is_new { ErrorKind::ConnectionRefused } else { ErrorKind::ConnectionReset };
+            let at = self.ends[end ^ 1].arrives_at.max(self.now + self.delay(end));
+            return self.plan(at, Step::Arrive(end, vec![Segment::Error(kind)]));
+        }
+        for it in self.ends[end..].iter_mut().take(if is_new { 2 } else { 1 }) {
+            (it.heard_at, it.unanswered, it.is_established) = (self.now, 0, true);
+            (it.is_held, it.is_known) = (it.is_held || is_new, true);
+        }
+        if is_new {
+            self.send_after(end ^ 1, PROBE_PERIOD);
+        }
+        let segments = std::mem::take(&mut self.ends[end].unsent);
+        if !segments.is_empty() {
+            self.deliver(end, segments);
+        }
+        self.ends[end].is_known = self.ends[end].is_held;
+        self.send_after(end, PROBE_PERIOD);
+    }
+
+    fn deliver(&mut self, from: usize, segments: Vec<Segment>) {
+        let at = self.ends[from].arrives_at.max(self.now + self.delay(from));
+        self.ends[from].arrives_at = at;
+        self.plan(at, Step::Arrive(from ^ 1, segments));
+    }
+
+    fn arrive(&mut self, end: usize, segments: Vec<Segment>) {
+        for segment in segments {
+            let it = &mut self.ends[end];
+            if it.is_known {
+                it.is_known = !matches!(segment, Segment::Error(_) | Segment::Close);
+                it.unread += 1;
+                self.inboxes[it.rank].push_back((end, segment));
+            }
+        }
+    }
+
+    fn fate(&mut self, end: usize) -> Path {
+        let [from, to] = [end, end ^ 1].map(|end| self.hosts[self.ends[end].rank]);
+        let call = if self.ends[end].is_established { Path::Open } else { self.calls[from][to] };
+        let is_lost = from != to && self.random.f64() < self.loss;
+        if is_lost { Path::Drop } else { self.paths[from][to].max(call) }
+    }
+
+    fn delay(&mut self, end: usize) -> Duration {
+        let [from, to] = [end, end ^ 1].map(|end| self.hosts[self.ends[end].rank]);
+        Duration::from_micros(self.random.u64(10..if from == to { 100 } else { self.delay_max_us }))
+    }
+
+    fn send_after(&mut self, end: usize, wait: Duration) {
+        self.ends[end].due_at = self.now + wait;
+        self.plan(self.now + wait, Step::Send(end));
+    }
+
+    fn plan(&mut self, at: Instant, step: Step) {
+        self.agenda.push(Reverse((at, self.steps.len())));
+        self.steps.push(Some(step));
+    }
+}
+
+/// A rank's sockets.
+pub struct Sockets<'a>(pub &'a mut Network, pub usize);
+
+impl<M: Clone + Into<Payload>> Lines<M> for Sockets<'_> {
+    fn dial(&mut self, address: SocketAddr) -> io::Result<LineId> {
+        Ok(LineId(self.0.dial(self.1, address)))
+    }
+
+    fn admit(&mut self, _: LineId) {}
+
+    fn send(&mut self, ids: impl IntoIterator<Item = LineId>, message: &M) {
+        ids.into_iter().for_each(|id| self.0.write(id.0, Segment::Data(message.clone().into())));
+    }
+
+    fn reset(&mut self, id: LineId) {
+        self.0.reset(id.0);
+    }
+
+    fn pulse(&self, id: LineId) -> Option<Pulse> {
+        let end = &self.0.ends[id.0];
+        let pulse = Pulse { silence: self.0.now - end.heard_at, is_overdue: end.unanswered >= 2 };
+        (end.is_established && end.is_known).then_some(pulse)
+    }
+
+    fn ends(&self, id: LineId) -> Option<(SocketAddr, SocketAddr)> {
+        Some([id.0, id.0 ^ 1].map(|end| self.0.address(self.0.ends[end].rank)).into())
+    }
+}
+
+impl From<Word> for Payload {
+    fn from(word: Word) -> Payload {
+        Payload::Word(word)
+    }
+}
+
+impl From<Message> for Payload {
+    fn from(message: Message) -> Payload {
+        Payload::Message(message)
+    }
+}

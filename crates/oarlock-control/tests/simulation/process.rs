@@ -1,0 +1,258 @@
+//! A rank's process: it joins, waits on its group for ever, and shrinks it after each failure.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use oarlock_control::words::Identity;
+use oarlock_control::{Address, Claim, Contact, ErrorKind, Failure, Farewell, GroupReport, Loss};
+use oarlock_control::{Meeting, Node, Pace, Report, Statement, Survivors};
+
+use crate::network::{Heard, MEETING_PORT, Network, Sockets};
+
+pub const PEER_TIMEOUT: Duration = Duration::from_secs(4);
+pub const TIMEOUT: Duration = Duration::from_secs(12);
+pub const WORLD: u64 = 2;
+
+const TICK: Duration = Duration::from_millis(50);
+const DEATH_GRACE: Duration = Duration::from_millis(250);
+const FLUSH_LIMIT: Duration = Duration::from_secs(1);
+const ROUNDS: usize = 3;
+
+/// What the checker is told. Ranks are members of the job.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Record {
+    JoinFailed(ErrorKind, Vec<usize>),
+    Entered { id: u64, parent: u64, members: Arc<[usize]> },
+    Lost(usize, Loss),
+    Verdict { id: u64, kind: ErrorKind, culprits: Vec<usize> },
+    GaveUp(String),
+    Exited,
+}
+
+pub struct Process {
+    member: usize,
+    pub due_at: Instant,
+    pub is_frozen: bool,
+    pub has_ended: bool,
+    pub records: Vec<(Instant, Record)>,
+    pub group: Option<Group>,
+    meeting: Option<Meeting>,
+    rounds_entered: usize,
+    rounds_held: usize,
+    join_by: Instant,
+    node: Option<Node>,
+    losses: BTreeMap<usize, (Loss, Instant)>,
+    exit_by: Option<Instant>,
+}
+
+pub struct Group {
+    pub id: u64,
+    pub members: Arc<[usize]>,
+    /// A claim that a call will make, and when.
+    pub claim: Option<(Instant, ErrorKind, Vec<usize>)>,
+    pub has_failed: bool,
+    shrink: Option<(Instant, Vec<usize>)>,
+}
+
+impl Process {
+    pub fn new(member: usize, size: usize, start: Instant) -> Process {
+        let identity = Identity { hostname: "host".into(), pid: member as u32 };
+        let meeting = Meeting::new(member, size, identity, "here".into(), Pace::new(PEER_TIMEOUT));
+        Process {
+            member,
+            due_at: start,
+            is_frozen: false,
+            has_ended: false,
+            records: Vec::new(),
+            group: None,
+            meeting: Some(meeting),
+            rounds_entered: 0,
+            rounds_held: 0,
+            join_by: start + TIMEOUT,
+            node: None,
+            losses: BTreeMap::new(),
+            exit_by: None,
+        }
+    }
+
+    pub fn kill(&mut self, network: &mut Network) {
+        self.has_ended = true;
+        network.close(self.member, false);
+    }
+
+    pub fn run(&mut self, network: &mut Network) {
+        let now = network.now;
+        if let Err(failure) = self.read(network).and_then(|()| self.meet(network)) {
+            self.meeting.as_mut().unwrap().fail(&failure, &mut Sockets(network, self.member), now);
+            self.records.push((now, Record::JoinFailed(failure.kind, failure.ranks)));
+            self.leave(now);
+        }
+        self.work(now);
+        self.due_at = now + TICK;
+        if let Some(node) = &mut self.node {
+            let due_at = node.tick(&mut Sockets(network, self.member), now);
+            let is_calm =
+                self.group.as_ref().is_some_and(|it| it.claim.is_none() && !it.has_failed);
+            self.due_at =
+                if is_calm && self.losses.is_empty() { due_at } else { due_at.min(self.due_at) };
+        }
+        let was_leaving = self.exit_by.is_some();
+        self.take_reports(network);
+        let is_lingering = self.meeting.as_ref().is_some_and(|it| it.awaits_latecomers(now));
+        let is_flushed = |by| now >= by || network.is_flushed(self.member);
+        if was_leaving && self.exit_by.is_some_and(is_flushed) && !is_lingering {
+            self.records.push((now, Record::Exited));
+            self.kill(network);
+        }
+    }
+
+    fn read(&mut self, network: &mut Network) -> Result<(), Failure> {
+        while let Some(heard) = network.read(self.member) {
+            let (now, sockets) = (network.now, &mut Sockets(network, self.member));
+            match (heard, &mut self.meeting, &mut self.node) {
+                (Heard::Meeting(event), Some(meeting), _) => {
+                    let outcome = meeting.handle(event, sockets, now);
+                    if self.exit_by.is_none() {
+                        outcome.and_then(|()| self.meet(network))?;
+                    }
+                }
+                (Heard::Node(event), _, Some(node)) => node.handle(event, sockets, now),
+                _ => unreachable!("nothing listens for it"),
+            }
+        }
+        Ok(())
+    }
+
+    fn meet(&mut self, network: &mut Network) -> Result<(), Failure> {
+        let (member, now) = (self.member, network.now);
+        let Some(meeting) = self.meeting.as_mut().filter(|_| self.exit_by.is_none()) else {
+            return Ok(());
+        };
+        network.listening[member][0] = member == 0 && self.rounds_held == 0;
+        if meeting.next_dial(now).is_some_and(|at| now >= at) {
+            let hub = SocketAddr::new(network.address(0).ip(), MEETING_PORT);
+            meeting.dial(Ok(vec![hub]), &mut Sockets(network, member), now);
+        }
+        self.rounds_held += usize::from(meeting.take_entries().is_some());
+        if self.rounds_held == ROUNDS {
+            self.meeting = None;
+            network.close(member, true);
+            self.node.as_mut().unwrap().begin_watching();
+            self.enter(WORLD, 0, (0..network.hosts.len()).collect(), now);
+            return Ok(());
+        }
+        if self.rounds_held == 1 && self.node.is_none() {
+            network.listening[member][1] = true;
+            self.node = Some(Node::new(member, contacts(network), Pace::new(PEER_TIMEOUT), now));
+        }
+        let unreached = self.node.as_ref().and_then(Node::unreached);
+        if self.rounds_entered == self.rounds_held && (self.rounds_held < 2 || unreached.is_none())
+        {
+            self.rounds_entered += 1;
+            meeting.submit(vec![member as u8], &mut Sockets(network, member));
+        }
+        if now >= self.join_by {
+            let ranks = unreached.map_or_else(|| meeting.awaited().0, |(peer, _)| vec![peer]);
+            return Err(Failure::of_joining(ErrorKind::Timeout, ranks, "it took too long"));
+        }
+        meeting.tick(&mut Sockets(network, member), now)
+    }
+
+    /// What a caller does whose collective needs all ranks.
+    fn work(&mut self, now: Instant) {
+        let (Some(group), Some(node)) = (&mut self.group, &mut self.node) else { return };
+        if let Some((_, expelled)) = group.shrink.take_if(|(at, _)| now >= *at) {
+            node.shrink(group.id, expelled, TIMEOUT, now);
+        }
+        let is_lost = |member| self.losses.get(member).is_some_and(|it| now >= it.1 + DEATH_GRACE);
+        let lost = group.members.iter().position(is_lost);
+        let claim =
+            group.claim.take_if(|(at, ..)| now >= *at).map(|(_, kind, ranks)| (kind, ranks));
+        if let Some((kind, ranks)) = claim.or(lost.map(|rank| (ErrorKind::PeerLost, vec![rank])))
+            && !std::mem::replace(&mut group.has_failed, true)
+        {
+            let claim =
+                Claim { kind, ranks, subject: String::new(), number: None, why: String::new() };
+            node.testify(group.id, Statement { claim: Some(claim), ..Statement::default() }, now);
+        }
+    }
+
+    fn take_reports(&mut self, network: &mut Network) {
+        let now = network.now;
+        while let Some(report) = self.node.as_mut().and_then(Node::report) {
+            match report {
+                Report::Loss { member, loss: None } => _ = self.losses.remove(&member),
+                Report::Loss { member, loss: Some(loss) } => {
+                    self.losses.entry(member).or_insert((loss, now));
+                    self.records.push((now, Record::Lost(member, loss)));
+                }
+                Report::Group { id, report }
+                    if self.group.as_ref().is_some_and(|it| it.id == id) =>
+                {
+                    self.take_group_report(report, network);
+                    self.due_at = now;
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn take_group_report(&mut self, report: GroupReport, network: &mut Network) {
+        let (now, node) = (network.now, self.node.as_mut().unwrap());
+        let group = self.group.as_mut().unwrap();
+        let (id, members) = (group.id, Arc::clone(&group.members));
+        match report {
+            GroupReport::Stalled { .. } => {}
+            GroupReport::Left { rank, .. } => {
+                group.claim.get_or_insert((now, ErrorKind::PeerLost, vec![rank]));
+            }
+            GroupReport::Summons => node.testify(id, Statement::default(), now),
+            GroupReport::Verdict(verdict) => {
+                let (kind, ranks) = verdict.blame();
+                let culprits = ranks.iter().map(|&rank| members[rank]).collect();
+                self.records.push((now, Record::Verdict { id, kind, culprits }));
+                let pause = Duration::from_millis(network.random.u64(..800));
+                let expelled = if kind == ErrorKind::Timeout { ranks } else { Vec::new() };
+                (group.has_failed, group.shrink) = (true, Some((now + pause, expelled)));
+            }
+            GroupReport::Shrunk(outcome) => {
+                node.close(id, Farewell::default());
+                match outcome {
+                    Ok(Survivors { id: child, ranks }) => self.enter(
+                        child,
+                        id,
+                        ranks.iter().map(|&rank| members[rank]).collect(),
+                        now,
+                    ),
+                    Err(shortfall) => {
+                        self.records.push((now, Record::GaveUp(format!("{shortfall:?}"))));
+                        self.leave(now);
+                    }
+                }
+            }
+        }
+    }
+
+    fn enter(&mut self, id: u64, parent: u64, members: Arc<[usize]>, now: Instant) {
+        let rank = members.iter().position(|&member| member == self.member).unwrap();
+        self.node.as_mut().unwrap().open(id, rank, Arc::clone(&members), now);
+        self.records.push((now, Record::Entered { id, parent, members: Arc::clone(&members) }));
+        self.group = Some(Group { id, members, claim: None, has_failed: false, shrink: None });
+    }
+
+    fn leave(&mut self, now: Instant) {
+        self.node.iter_mut().for_each(|node| node.leave(now));
+        (self.group, self.exit_by) = (None, Some(now + FLUSH_LIMIT));
+    }
+}
+
+fn contacts(network: &Network) -> Vec<Contact> {
+    let contact = |rank| {
+        let socket = network.address(rank);
+        let addresses = vec![Address { socket, interface: socket.ip(), speed: None }];
+        Contact { addresses, host: network.hosts[rank] }
+    };
+    (0..network.hosts.len()).map(contact).collect()
+}

@@ -1,0 +1,209 @@
+//! A job, and the faults that befall it, all drawn from a seed.
+
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use oarlock_control::ErrorKind;
+
+use crate::network::{Network, Path};
+use crate::process::Process;
+
+/// All ranks start within this time.
+const START_SPREAD_MS: u64 = 500;
+
+/// An outage up to this long must pass unnoticed.
+pub const BRIEF: Duration = Duration::from_secs(1);
+
+/// A run ends this long after the last fault at the earliest, and this long at the latest.
+const AFTERMATH_MIN: Duration = Duration::from_secs(6);
+const AFTERMATH_MAX: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug)]
+pub enum Fault {
+    Kill(usize),
+    /// If it lasts, the other ranks time out on it.
+    Freeze {
+        rank: usize,
+        lasts: bool,
+    },
+    /// Between these hosts and all others.
+    Partition {
+        hosts: Vec<usize>,
+        path: Path,
+    },
+    /// Between two hosts that a third sees.
+    Cut {
+        hosts: [usize; 2],
+        path: Path,
+    },
+    Reset(usize),
+    Abort(usize),
+}
+
+#[derive(Clone, Debug)]
+pub struct Incident {
+    pub fault: Fault,
+    pub from: Instant,
+    pub until: Instant,
+}
+
+pub struct Scenario {
+    pub start: Instant,
+    pub network: Network,
+    pub processes: Vec<Process>,
+    pub incidents: Vec<Incident>,
+}
+
+impl Scenario {
+    pub fn new(seed: u64) -> Scenario {
+        let (mut random, start) = (Rng::with_seed(seed), Instant::now());
+        let size =
+            if seed.is_multiple_of(50) { random.usize(10..=24) } else { random.usize(2..=9) };
+        let host_count = random.usize(1..=size);
+        let mut hosts: Vec<usize> = (0..size).map(|rank| rank * host_count / size).collect();
+        if random.bool() {
+            random.shuffle(&mut hosts);
+        }
+        let mut network = Network::new(hosts, random.fork(), start);
+        network.loss = random.choice([0.0, 0.0, 0.01, 0.03]).unwrap();
+        network.delay_max_us = random.choice([200, 3_000, 30_000]).unwrap();
+        // A host that others can't dial.
+        let (shy, path) = (random.usize(..2 * host_count), closed_path(&mut random));
+        if shy < host_count && shy != network.hosts[0] {
+            (0..host_count).filter(|&it| it != shy).for_each(|it| network.calls[it][shy] = path);
+        }
+        let after = |ms| start + Duration::from_millis(ms);
+        let process = |rank| Process::new(rank, size, after(random.u64(..START_SPREAD_MS)));
+        let processes = (0..size).map(process).collect();
+
+        let mut at_ms = if random.u8(..8) == 0 { random.u64(..1000) } else { 5000 };
+        let mut incidents = Vec::new();
+        for _ in 0..random.usize(1..=3) {
+            let (fault, lasts_ms) = draw(&mut random, size, host_count);
+            incidents.push(Incident { fault, from: after(at_ms), until: after(at_ms + lasts_ms) });
+            let gap_max_ms = random.choice([20, 1200, 6000]).unwrap();
+            at_ms += random.u64(..gap_max_ms);
+        }
+        Scenario { start, network, processes, incidents }
+    }
+
+    /// Runs until all is calm, and returns whether that came about.
+    pub fn run(&mut self) -> bool {
+        let last = self.incidents.iter().map(|it| it.from).max().unwrap();
+        let mut changes: Vec<Instant> =
+            self.incidents.iter().flat_map(|it| [it.from, it.until]).collect();
+        changes.sort_by(|a, b| b.cmp(a));
+        while self.network.now < last + AFTERMATH_MAX {
+            let (now, network) = (self.network.now, &self.network);
+            let awake =
+                self.processes.iter().enumerate().filter(|(_, it)| !it.is_frozen && !it.has_ended);
+            let due = awake
+                .map(|(rank, it)| {
+                    (if network.has_mail(rank) { now } else { it.due_at.max(now) }, rank)
+                })
+                .min();
+            if self.processes.iter().all(|process| process.has_ended) {
+                return true;
+            }
+            let times = [changes.last().copied(), network.next_step_at(), due.map(|it| it.0)];
+            let next = times.into_iter().flatten().min().unwrap();
+            self.network.now = next;
+            if changes.pop_if(|at| *at == next).is_some() {
+                self.apply_incidents();
+            } else if times[1] == Some(next) {
+                self.network.step();
+            } else {
+                self.processes[due.unwrap().1].run(&mut self.network);
+                if next >= last + AFTERMATH_MIN && self.is_calm() {
+                    return true;
+                }
+            }
+        }
+        false
+    }
+
+    /// Whether each process has ended, or is in a sound group whose ranks are all in it too.
+    fn is_calm(&self) -> bool {
+        let group_of = |rank: usize| {
+            let process = &self.processes[rank];
+            let group = process.group.as_ref().filter(|_| !process.has_ended && !process.is_frozen);
+            group.filter(|group| !group.has_failed && group.claim.is_none())
+        };
+        (0..self.processes.len()).all(|rank| match group_of(rank) {
+            Some(group) => {
+                group.members.iter().all(|&it| group_of(it).is_some_and(|it| it.id == group.id))
+            }
+            None => self.processes[rank].has_ended,
+        })
+    }
+
+    fn apply_incidents(&mut self) {
+        let (now, network) = (self.network.now, &mut self.network);
+        network.paths.iter_mut().for_each(|row| row.fill(Path::Open));
+        self.processes.iter_mut().for_each(|process| process.is_frozen = false);
+        for incident in self.incidents.iter().filter(|it| (it.from..it.until).contains(&now)) {
+            let is_new = incident.from == now;
+            match &incident.fault {
+                &Fault::Kill(rank) if is_new => self.processes[rank].kill(network),
+                &Fault::Reset(rank) if is_new => network.disturb(rank),
+                &Fault::Abort(rank) if is_new => {
+                    claim(&mut self.processes[rank], now, ErrorKind::Aborted, rank)
+                }
+                &Fault::Freeze { rank, lasts } => {
+                    self.processes[rank].is_frozen = true;
+                    for other in
+                        (0..self.processes.len()).filter(|&it| it != rank && lasts && is_new)
+                    {
+                        let deadline = now + Duration::from_millis(network.random.u64(1000..1020));
+                        claim(&mut self.processes[other], deadline, ErrorKind::Timeout, rank);
+                    }
+                }
+                Fault::Partition { hosts, path } => {
+                    for other in (0..network.paths.len()).filter(|it| !hosts.contains(it)) {
+                        hosts.iter().for_each(|&host| sever(network, [host, other], *path));
+                    }
+                }
+                Fault::Cut { hosts, path } => sever(network, *hosts, *path),
+                _ => {}
+            }
+        }
+    }
+}
+
+/// A fault, and for how many milliseconds it lasts.
+fn draw(random: &mut Rng, size: usize, hosts: usize) -> (Fault, u64) {
+    const FOR_EVER_MS: u64 = 1_000_000;
+    let (rank, path) = (random.usize(..size), closed_path(random));
+    let mut order: Vec<usize> = (0..hosts).collect();
+    random.shuffle(&mut order);
+    let outages_ms =
+        [random.u64(1..=BRIEF.as_millis() as u64), random.u64(1000..8000), FOR_EVER_MS];
+    let outage_ms = random.choice(outages_ms).unwrap();
+    match random.u8(..12) {
+        0..3 if hosts > 1 => {
+            (Fault::Partition { hosts: order[..random.usize(1..hosts)].to_vec(), path }, outage_ms)
+        }
+        3..5 if hosts > 2 => (Fault::Cut { hosts: [order[0], order[1]], path }, outage_ms),
+        5 => (Fault::Freeze { rank, lasts: false }, random.u64(1..5000)),
+        6 => (Fault::Freeze { rank, lasts: true }, random.u64(8000..12000)),
+        7 => (Fault::Reset(rank), 1),
+        8 => (Fault::Abort(rank), 1),
+        _ => (Fault::Kill(rank), 1),
+    }
+}
+
+fn closed_path(random: &mut Rng) -> Path {
+    random.choice([Path::Drop, Path::Drop, Path::Reject]).unwrap()
+}
+
+fn sever(network: &mut Network, [a, b]: [usize; 2], path: Path) {
+    (network.paths[a][b], network.paths[b][a]) = (path, path);
+}
+
+fn claim(process: &mut Process, at: Instant, kind: ErrorKind, culprit: usize) {
+    if let Some(group) = &mut process.group
+        && let Some(rank) = group.members.iter().position(|&member| member == culprit)
+    {
+        group.claim.get_or_insert((at, kind, vec![rank]));
+    }
+}

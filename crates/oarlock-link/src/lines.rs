@@ -1,0 +1,49 @@
+//! What a state machine may do with lines, and what it hears of them. A simulation can stand in
+//! for the [`Switchboard`](crate::Switchboard).
+
+use std::io;
+use std::net::SocketAddr;
+
+use oarlock_sys::socket::Pulse;
+
+use crate::Hangup;
+
+/// Names a line. No name is used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct LineId(pub usize);
+
+/// What happens on a line.
+#[derive(Debug)]
+pub enum Event<M> {
+    /// A handshake has succeeded, and the line can carry messages.
+    Opened(LineId),
+    /// A message has come.
+    Message(LineId, M),
+    /// A line has ended, perhaps before it opened.
+    Closed(LineId, Hangup),
+    /// The wire to this peer, which was being watched, can move bytes.
+    Ready(usize),
+}
+
+/// Lines that carry messages of type `M`. Nothing blocks, and a line that has ended is skipped.
+pub trait Lines<M> {
+    /// Begins a call. An `Opened` or a `Closed` follows, unless the other end never answers.
+    fn dial(&mut self, address: SocketAddr) -> io::Result<LineId>;
+
+    /// Keeps a line that was dialed from elsewhere. Until then its caller is a *stranger*, which
+    /// may send only short messages and may be dropped to make room.
+    fn admit(&mut self, id: LineId);
+
+    /// Sends a message on each of the lines, which must be open.
+    fn send(&mut self, ids: impl IntoIterator<Item = LineId>, message: &M);
+
+    /// Ends a line, with no event here and a reset at the other end. A plain close therefore
+    /// means that the other end has let go of all its lines.
+    fn reset(&mut self, id: LineId);
+
+    /// `None` unless the other end's kernel has taken the call.
+    fn pulse(&self, id: LineId) -> Option<Pulse>;
+
+    /// The addresses of this end of a line and of the other.
+    fn ends(&self, id: LineId) -> Option<(SocketAddr, SocketAddr)>;
+}

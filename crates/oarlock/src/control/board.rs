@@ -1,0 +1,90 @@
+//! Where a group's calls read its news.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
+
+use oarlock_control::{Farewell, GroupReport, Loss, Shortfall, Survivors, words};
+
+use super::journal::Journal;
+use super::wording;
+use crate::call::Fingerprint;
+use crate::job::Member;
+use crate::{Error, lock};
+
+pub(crate) struct Board {
+    pub(super) id: u64,
+    pub(super) rank: usize,
+    pub(super) members: Arc<[usize]>,
+    everyone: Arc<[Member]>,
+    /// The first cause.
+    pub(crate) failure: OnceLock<Error>,
+    pub(crate) survivors: OnceLock<Result<Survivors, Shortfall>>,
+    pub(crate) bulletin: Mutex<Bulletin>,
+    pub(crate) journal: Journal,
+}
+
+/// All by rank within the group.
+#[derive(Default)]
+pub(crate) struct Bulletin {
+    /// In the order in which they were heard of.
+    pub(crate) departures: Vec<Departure>,
+    pub(crate) farewells: HashMap<usize, Farewell>,
+    /// The last collective in which each rank was stalled.
+    pub(crate) stalls: HashMap<usize, (u64, Fingerprint)>,
+}
+
+pub(crate) struct Departure {
+    pub(crate) rank: usize,
+    pub(crate) heard_at: Instant,
+    pub(crate) loss: Loss,
+}
+
+impl Board {
+    pub(crate) fn new(
+        id: u64,
+        rank: usize,
+        members: Arc<[usize]>,
+        everyone: Arc<[Member]>,
+    ) -> Board {
+        let (failure, survivors, bulletin, journal) = Default::default();
+        Board { id, rank, members, everyone, failure, survivors, bulletin, journal }
+    }
+
+    /// "rank 2 (host node1, pid 4711) and rank 3 (host node1, pid 4712)"
+    pub(super) fn name_all(&self, ranks: &[usize]) -> String {
+        words::name_all(ranks, |rank| self.everyone[self.members[rank]].identity.name(rank))
+    }
+
+    pub(super) fn post(&self, report: &GroupReport) {
+        match report {
+            GroupReport::Verdict(verdict) => _ = self.failure.set(wording::explain(verdict, self)),
+            GroupReport::Shrunk(outcome) => _ = self.survivors.set(outcome.clone()),
+            GroupReport::Left { rank, farewell } => {
+                lock(&self.bulletin).farewells.insert(*rank, farewell.clone());
+            }
+            &GroupReport::Stalled { rank, number, fingerprint } => {
+                let stalls = &mut lock(&self.bulletin).stalls;
+                if stalls.get(&rank).is_none_or(|(earlier, _)| *earlier < number) {
+                    stalls.insert(rank, (number, fingerprint.into()));
+                }
+            }
+            GroupReport::Summons => {}
+        }
+    }
+
+    pub(super) fn post_loss(&self, member: usize, loss: Option<Loss>) {
+        if let Some(rank) = self.members.iter().position(|&other| other == member) {
+            let departures = &mut lock(&self.bulletin).departures;
+            departures.retain(|departure| departure.rank != rank);
+            departures.extend(loss.map(|loss| Departure { rank, heard_at: Instant::now(), loss }));
+        }
+    }
+}
+
+impl Bulletin {
+    /// Whether a rank has left the group, or the job.
+    pub(crate) fn is_gone(&self, rank: usize) -> bool {
+        self.farewells.contains_key(&rank) || self.departures.iter().any(|it| it.rank == rank)
+    }
+}

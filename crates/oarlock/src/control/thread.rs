@@ -1,0 +1,140 @@
+//! The control thread's loop: events and orders go into the node, and its reports onto the boards.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use oarlock_control::{Claim, Farewell, GroupReport, Loss, Message, Node, Report};
+use oarlock_link::{Event, LineId, Lines, Switchboard, Topics};
+
+use super::{Board, Order};
+use crate::job::Eras;
+use crate::log;
+
+/// How long stopping waits for the last news to be delivered.
+const FLUSH_LIMIT: Duration = Duration::from_secs(1);
+
+/// The most events between two ticks, however fast they come.
+const EVENTS_MAX: usize = 4096;
+
+pub(super) struct Thread {
+    pub(super) node: Node,
+    pub(super) switchboard: Switchboard<Message>,
+    pub(super) is_stopping: bool,
+    eras: Arc<Eras>,
+    boards: HashMap<u64, Arc<Board>>,
+    losses: HashMap<usize, Loss>,
+}
+
+impl Thread {
+    pub(super) fn new(node: Node, switchboard: Switchboard<Message>, eras: Arc<Eras>) -> Thread {
+        let (boards, losses) = Default::default();
+        Thread { node, switchboard, is_stopping: false, eras, boards, losses }
+    }
+
+    pub(super) fn serve(mut self, orders: &Receiver<Order>) {
+        let mut due_at = Instant::now();
+        while !self.is_stopping {
+            // Events come first, so that a rank that was stopped hears the news before it acts.
+            self.take_events(due_at.saturating_duration_since(Instant::now()));
+            orders.try_iter().for_each(|order| order(&mut self, Instant::now()));
+            self.take_reports();
+            due_at = self.node.tick(&mut self.switchboard, Instant::now());
+            if self.take_reports() {
+                due_at = Instant::now();
+            }
+        }
+        let deadline = Instant::now() + FLUSH_LIMIT;
+        while !self.switchboard.is_flushed() && Instant::now() < deadline {
+            self.switchboard.next(Some(Duration::from_millis(1)));
+        }
+    }
+
+    pub(super) fn open(&mut self, board: Arc<Board>, now: Instant) {
+        self.losses.iter().for_each(|(member, loss)| board.post_loss(*member, Some(*loss)));
+        self.node.open(board.id, board.rank, Arc::clone(&board.members), now);
+        self.boards.insert(board.id, board);
+    }
+
+    pub(super) fn testify(&mut self, id: u64, claim: Option<Claim>, now: Instant) {
+        if let Some(board) = self.boards.get(&id) {
+            self.node.testify(id, board.journal.statement(claim), now);
+        }
+    }
+
+    pub(super) fn close(&mut self, id: u64, farewell: Farewell) {
+        self.boards.remove(&id);
+        self.node.close(id, farewell);
+    }
+
+    /// Waits up to `limit` for an event, and takes all that are there.
+    fn take_events(&mut self, mut limit: Duration) {
+        for _ in 0..EVENTS_MAX {
+            match self.switchboard.next(Some(std::mem::take(&mut limit))) {
+                Some(Event::Ready(peer)) => self.wake_sleepers_on(peer),
+                Some(event) => {
+                    self.node.handle(event, &mut self.switchboard, Instant::now());
+                    self.take_reports();
+                }
+                None if self.switchboard.has_more() => {}
+                None => return,
+            }
+        }
+    }
+
+    /// Returns whether there were any.
+    fn take_reports(&mut self) -> bool {
+        let mut has_any = false;
+        while let Some(report) = self.node.report() {
+            has_any = true;
+            match report {
+                Report::Wire { peer, era, line } => self.hand_over(peer, era, line),
+                Report::Loss { member, loss } => self.post_loss(member, loss),
+                Report::Group { id, report: GroupReport::Summons } => {
+                    self.testify(id, None, Instant::now())
+                }
+                Report::Group { id, report } => {
+                    self.boards.get(&id).into_iter().for_each(|it| it.post(&report))
+                }
+            }
+        }
+        if has_any {
+            self.eras.host().doorbell().ring(Topics::LOCAL);
+        }
+        has_any
+    }
+
+    fn hand_over(&mut self, peer: usize, era: u64, line: Result<LineId, String>) {
+        if let Some((ours, theirs)) =
+            line.as_ref().ok().and_then(|&line| self.switchboard.ends(line))
+        {
+            log::debug(format_args!("the link to rank {peer} goes from {ours} to {theirs}"));
+        }
+        let wire = line
+            .map_err(|outcomes| io::Error::other(format!("could not connect to {outcomes}")))
+            .and_then(|line| self.switchboard.make_wire(line, peer));
+        if let Some(links) = self.eras.links(era) {
+            links.connect(peer, wire);
+            self.wake_sleepers_on(peer);
+        }
+    }
+
+    fn post_loss(&mut self, member: usize, loss: Option<Loss>) {
+        log::debug(format_args!(
+            "rank {member} {}",
+            loss.map_or("is back", |it| super::fate(it, 1))
+        ));
+        self.losses.remove(&member);
+        self.losses.extend(loss.map(|loss| (member, loss)));
+        self.boards.values().for_each(|board| board.post_loss(member, loss));
+        self.eras.set_lost(member, loss.is_some());
+        self.wake_sleepers_on(member);
+    }
+
+    fn wake_sleepers_on(&self, peer: usize) {
+        let is_leaving = self.losses.get(&peer).is_some_and(|loss| loss.is_proven());
+        self.eras.all().iter().for_each(|links| links.handle_ready(peer, is_leaving));
+    }
+}

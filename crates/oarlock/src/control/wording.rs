@@ -1,0 +1,181 @@
+//! Putting a verdict into words. All of a group's ranks have the same one, and so the same words.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use oarlock_control::{Deed, Finding, Loss, Verdict, words};
+
+use super::Board;
+use crate::call::{Fingerprint, Kind};
+use crate::{Error, ErrorKind};
+
+/// The most different calls, or series of calls, that one message lists.
+const CAMPS_MAX: usize = 4;
+
+/// The calls that are listed for each rank.
+const CALLS_SHOWN: usize = 3;
+
+pub(super) fn explain(verdict: &Verdict, board: &Board) -> Error {
+    let (claim, (kind, mut ranks)) = (&verdict.claim, verdict.blame());
+    let mut subject = claim.subject.clone();
+    let why = match &verdict.finding {
+        Finding::Lost(lost) => losses(lost, board),
+        Finding::Cut(ends) => format!(
+            "the link between {} failed: one lost touch with the other for the peer timeout",
+            board.name_all(ends)
+        ),
+        Finding::Absent(absent) => {
+            let cure = "If that is not a fault, raise the timeout (OARLOCK_TIMEOUT)";
+            format!("{} for {}. {cure}", claim.why, absence(absent, verdict, board))
+        }
+        Finding::Upheld => {
+            match first_disagreement(verdict).filter(|_| kind == ErrorKind::Mismatch) {
+                // The claimant may have seen only its partner's call.
+                Some((number, calls)) => {
+                    if claim.number != Some(number) {
+                        subject = format!("call #{number}");
+                    }
+                    let why;
+                    (ranks, why) = compare_calls(calls, |ranks| board.name_all(ranks));
+                    why
+                }
+                None => claim.why.clone(),
+            }
+        }
+    };
+    let cause = if subject.is_empty() { why } else { format!("{subject} failed: {why}") };
+    let message = cause + &last_calls(verdict, &ranks, board.members.len());
+    Error::new(kind, ranks, message)
+}
+
+/// What follows the names of this many ranks.
+pub(crate) fn fate(loss: Loss, ranks: usize) -> &'static str {
+    let [one, many] = match loss {
+        Loss::Dead => ["died, or exited without closing the communicator"; 2],
+        Loss::Silent => [
+            "is out of reach: its host has not answered for the peer timeout (OARLOCK_PEER_TIMEOUT)",
+            "are out of reach: no host of theirs has answered for the peer timeout (OARLOCK_PEER_TIMEOUT)",
+        ],
+        Loss::Absent | Loss::Ended => ["has died or left the job", "have died or left the job"],
+        Loss::Gone => ["has left the job", "have left the job"],
+    };
+    if ranks == 1 { one } else { many }
+}
+
+/// Sorts ranks into *camps* by their call, and blames all but the largest camp. If no camp is the
+/// largest, it blames all.
+pub(crate) fn compare_calls(
+    calls: Vec<(usize, Fingerprint)>,
+    name_all: impl Fn(&[usize]) -> String,
+) -> (Vec<usize>, String) {
+    let mut camps = camps(calls.into_iter().map(|(rank, call)| (rank, <[u64; 2]>::from(call))));
+    camps.sort_by_key(|(_, ranks)| (Reverse(ranks.len()), ranks[0]));
+    let has_majority = camps.get(1).is_some_and(|second| second.1.len() < camps[0].1.len());
+    let (innocent, blamed) = camps.split_at(usize::from(has_majority));
+    let called =
+        |who: String, call: &[u64; 2]| format!("{who} called {}", Fingerprint::from(*call));
+    let blamed_words =
+        blamed.iter().take(CAMPS_MAX).map(|(call, ranks)| called(name_all(ranks), call));
+    let innocent_words = innocent.iter().map(|(call, ranks)| called(words::numbers(ranks), call));
+    let words: Vec<String> = blamed_words.chain(innocent_words).collect();
+    let mut ranks: Vec<usize> = blamed.iter().flat_map(|(_, ranks)| ranks).copied().collect();
+    ranks.sort_unstable();
+    (ranks, words.join("; "))
+}
+
+fn losses(lost: &[(usize, Loss)], board: &Board) -> String {
+    let camps = camps(lost.iter().map(|&(rank, loss)| (rank, fate(loss, lost.len()))));
+    let parts = camps.iter().map(|(fate, ranks)| format!("{} {fate}", board.name_all(ranks)));
+    Vec::from_iter(parts).join("; ")
+}
+
+/// Names the ranks that kept a call waiting, with the last call of each.
+fn absence(absent: &[usize], verdict: &Verdict, board: &Board) -> String {
+    let whereabouts = |rank: &usize| match verdict.deeds.get(rank).map(|deeds| shown(deeds).pop()) {
+        Some(Some(last)) => format!("did not make the call, and last called {last}"),
+        Some(None) => "made no call at all".into(),
+        None => match last_joint_call(verdict) {
+            Some(last) => format!("stopped answering, in or after {last}"),
+            None => "stopped answering".into(),
+        },
+    };
+    let camps = camps(absent.iter().map(|rank| (*rank, whereabouts(rank))));
+    let parts =
+        camps.iter().map(|(words, ranks)| format!("{}, which {words}", board.name_all(ranks)));
+    if absent.is_empty() {
+        "any rank to send".into()
+    } else {
+        Vec::from_iter(parts).join("; and for ")
+    }
+}
+
+/// The last collective that some rank has finished, and that it could not have without all.
+fn last_joint_call(verdict: &Verdict) -> Option<String> {
+    let is_joint = |(number, call): &(u64, Fingerprint)| {
+        *number > 0 && !call.kind().is_some_and(Kind::is_rooted)
+    };
+    let finished = verdict.deeds.values().flat_map(|deeds| collectives(deeds).rev().skip(1));
+    let (number, call) = finished.filter(is_joint).max_by_key(|(number, _)| *number)?;
+    Some(format!("#{number} {call}"))
+}
+
+/// The first collective on which the ranks that have begun it differ, with their calls.
+fn first_disagreement(verdict: &Verdict) -> Option<(u64, Vec<(usize, Fingerprint)>)> {
+    let mut calls: BTreeMap<u64, Vec<(usize, Fingerprint)>> = BTreeMap::new();
+    for (&rank, deeds) in &verdict.deeds {
+        collectives(deeds)
+            .for_each(|(number, call)| calls.entry(number).or_default().push((rank, call)));
+    }
+    calls.into_iter().find(|(_, calls)| calls.iter().any(|(_, call)| *call != calls[0].1))
+}
+
+/// The lines that follow the cause. Those of the ranks at fault come first.
+fn last_calls(verdict: &Verdict, culprits: &[usize], size: usize) -> String {
+    let describe = |rank| match verdict.deeds.get(&rank).map(|deeds| shown(deeds)) {
+        None => "unknown".into(),
+        Some(calls) if calls.is_empty() => "none".into(),
+        Some(calls) => calls.join(", "),
+    };
+    let mut camps = camps((0..size).map(|rank| (rank, describe(rank))));
+    camps.sort_by_key(|(_, ranks)| (!ranks.iter().any(|rank| culprits.contains(rank)), ranks[0]));
+    let omitted = camps.split_off(camps.len().min(2 * CAMPS_MAX)).len();
+    let lines =
+        camps.iter().map(|(calls, ranks)| format!("\n  {}: {calls}", words::numbers(ranks)));
+    let rest = (omitted > 0).then(|| format!("\n  and {omitted} more"));
+    format!("\nLast calls:{}", String::from_iter(lines.chain(rest)))
+}
+
+/// A rank's last few calls, less the one that made the group.
+fn shown(deeds: &[Deed]) -> Vec<String> {
+    let describe = |deed: &Deed| match *deed {
+        Deed::Collective { number: 0, .. } => None,
+        Deed::Collective { number, fingerprint } => {
+            Some(format!("#{number} {}", Fingerprint::from(fingerprint)))
+        }
+        Deed::Message { fingerprint, peer, tag } => {
+            let call = Fingerprint::from(fingerprint);
+            let (name, way) =
+                if call.kind() == Some(Kind::Send) { ("send", "to") } else { ("recv", "from") };
+            let peer = peer.map_or("any rank".into(), |rank| format!("rank {rank}"));
+            Some(format!("{name}({} {way} {peer}, tag {tag})", call.values(call.bytes)))
+        }
+    };
+    deeds[deeds.len().saturating_sub(CALLS_SHOWN)..].iter().filter_map(describe).collect()
+}
+
+fn collectives(deeds: &[Deed]) -> impl DoubleEndedIterator<Item = (u64, Fingerprint)> {
+    deeds.iter().filter_map(|deed| match *deed {
+        Deed::Collective { number, fingerprint } => Some((number, fingerprint.into())),
+        Deed::Message { .. } => None,
+    })
+}
+
+/// Gathers the ranks that have the same value. The camps and their ranks are in rising order.
+fn camps<T: Ord>(values: impl Iterator<Item = (usize, T)>) -> Vec<(T, Vec<usize>)> {
+    let mut camps: BTreeMap<T, Vec<usize>> = BTreeMap::new();
+    values.for_each(|(rank, value)| camps.entry(value).or_default().push(rank));
+    let mut camps = Vec::from_iter(camps);
+    camps.iter_mut().for_each(|(_, ranks)| ranks.sort_unstable());
+    camps.sort_by_key(|(_, ranks)| ranks[0]);
+    camps
+}
