@@ -1,12 +1,34 @@
 //! Untyped calls for oarlock's own bindings and command. Not part of the public interface.
 
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use oarlock_link::Listener;
 pub use oarlock_reduce::{DType, instruction_set};
 pub use oarlock_sys::Span;
 
 pub use crate::call::{Call, Parts};
 pub use crate::group::{Keep, Pending};
 pub use crate::log::{LogRecord, divert_logs};
-use crate::{Communicator, Result, Shared};
+use crate::join::network;
+use crate::settings::{self, Settings};
+use crate::{Builder, Communicator, Result, Shared, Transport};
+
+type Override = fn(Builder) -> Builder;
+
+/// Each variable that oarlock reads, and an option that hides a bad value of it.
+const VARIABLES: &[(&str, Override)] = &[
+    ("OARLOCK_ADDRESS", |it| it.address("localhost:1")),
+    ("OARLOCK_IFACE", |it| it),
+    ("OARLOCK_LOG", |it| it.log(crate::LogLevel::Off)),
+    ("OARLOCK_PEER_TIMEOUT", |it| it.peer_timeout(Duration::MAX)),
+    ("OARLOCK_PORTS", |it| it.ports(1..=1)),
+    ("OARLOCK_REPRODUCIBLE", |it| it.reproducible(false)),
+    ("OARLOCK_SECRET", |it| it),
+    ("OARLOCK_TIMEOUT", |it| it.timeout(Duration::MAX)),
+    ("OARLOCK_TRACE", |it| it),
+    ("OARLOCK_TRANSPORT", |it| it.transport(Transport::Auto)),
+];
 
 /// Makes a blocking call. Returns the sender of a `recv`, and this rank for any other call.
 #[inline]
@@ -34,4 +56,62 @@ pub fn transport(comm: &Communicator) -> &'static str {
 pub fn shared_span(shared: &Shared<u8>) -> Span {
     // SAFETY: the binding keeps the buffer alive while the span is in use.
     unsafe { Span::new(shared.start(), shared.len()) }
+}
+
+/// "rank 2", or "ranks 0, 1, 3-9" for ranks in rising order.
+pub fn numbers(ranks: &[usize]) -> String {
+    oarlock_control::words::numbers(ranks)
+}
+
+/// The rank and the size that the launcher gives.
+pub fn rank_and_size() -> Result<(usize, usize)> {
+    settings::rank_and_size(&Builder::default())
+}
+
+/// The names of the variables that oarlock reads.
+pub fn variables() -> impl Iterator<Item = &'static str> {
+    VARIABLES.iter().map(|(name, _)| *name)
+}
+
+/// Fails if joining would refuse the variable's value.
+pub fn check_variable(name: &str) -> Result<()> {
+    read_alone(name).map(drop)
+}
+
+/// What `OARLOCK_TIMEOUT` asks for.
+pub fn chosen_timeout() -> Result<Duration> {
+    Ok(read_alone("OARLOCK_TIMEOUT")?.timeout)
+}
+
+/// What `OARLOCK_TRANSPORT` asks for.
+pub fn chosen_transport() -> Result<Transport> {
+    Ok(read_alone("OARLOCK_TRANSPORT")?.transport)
+}
+
+/// The addresses that a rank offers to other hosts.
+pub fn outward_addresses() -> Result<Vec<IpAddr>> {
+    network::outward_addresses(&read_alone("OARLOCK_IFACE")?)
+}
+
+/// Listens on loopback, as a rank of a local job does.
+pub fn listen_locally() -> Result<(Vec<Listener>, Vec<SocketAddr>)> {
+    network::listen_for_peers(&read_alone("OARLOCK_PORTS")?, true, &[])
+}
+
+/// Settings in which only one variable counts, so that a bad value of another does not hide it.
+fn read_alone(name: &str) -> Result<Settings> {
+    let others = VARIABLES.iter().filter(|(other, _)| *other != name);
+    let builder = others.fold(Builder::default(), |builder, (_, hide)| hide(builder));
+    Settings::resolve(&builder.rank(0).size(2))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_variable_that_is_read_is_listed() {
+        let texts = include_str!("settings.rs").split('"');
+        for name in texts.filter(|text| text.starts_with("OARLOCK_") && !text.contains(' ')) {
+            assert!(super::variables().any(|it| it == name), "add {name} to VARIABLES");
+        }
+    }
 }

@@ -118,7 +118,7 @@ fn trace_folder(builder: &Builder) -> Result<Option<PathBuf>> {
     }
 }
 
-fn rank_and_size(builder: &Builder) -> Result<(usize, usize)> {
+pub(crate) fn rank_and_size(builder: &Builder) -> Result<(usize, usize)> {
     let is_set = |names: &[&str; 2]| names.iter().any(|name| variable(name).is_some());
     // A batch script has a rank too, but only `srun` sets this size.
     let slurm = variable(SLURM[1]).map(|_| SLURM);

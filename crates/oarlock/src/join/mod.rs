@@ -8,7 +8,7 @@
 
 mod card;
 mod meeting;
-mod network;
+pub(crate) mod network;
 mod tenancy;
 mod venue;
 

@@ -43,7 +43,7 @@ pub(super) fn listen(
 
 /// Opens the listeners for other ranks, and returns the addresses at which those can try them. A
 /// local job listens on loopback only. `proven` are addresses at which this host has been reached.
-pub(super) fn listen_for_peers(
+pub(crate) fn listen_for_peers(
     settings: &Settings,
     is_local: bool,
     proven: &[IpAddr],
@@ -100,7 +100,7 @@ pub(super) fn check_iface(settings: &Settings) -> Result<()> {
 }
 
 /// The addresses of the chosen interface, or else of all but loopback.
-fn outward_addresses(settings: &Settings) -> Result<Vec<IpAddr>> {
+pub(crate) fn outward_addresses(settings: &Settings) -> Result<Vec<IpAddr>> {
     let interfaces = if_addrs::get_if_addrs();
     let mut interfaces =
         interfaces.map_err(|cause| Error::system("list the network interfaces", cause))?;
