@@ -1,6 +1,7 @@
 //! The oarlock command.
 
 mod bench;
+mod doctor;
 mod failure;
 mod run;
 
@@ -19,6 +20,8 @@ enum Command {
     Run(run::Options),
     /// Time a collective, and check its results
     Bench(bench::Options),
+    /// Check the paths and settings of this machine, and under a launcher every link
+    Doctor(doctor::Options),
 }
 
 /// Runs the command and returns its exit status. `args` leaves out the program's name, and
@@ -29,6 +32,7 @@ pub fn main(args: Vec<OsString>, self_command: Vec<OsString>) -> i32 {
     let outcome = match Command::try_parse_from(iter::once("oarlock".into()).chain(args.clone())) {
         Ok(Command::Run(options)) => run::main(options),
         Ok(Command::Bench(options)) => bench::main(&options, [self_command, args].concat()),
+        Ok(Command::Doctor(options)) => doctor::main(&options),
         Err(usage) => {
             let _ = usage.print();
             return usage.exit_code();

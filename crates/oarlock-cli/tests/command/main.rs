@@ -1,5 +1,6 @@
 //! The command as a user meets it: real processes, signals and pipes.
 
 mod bench;
+mod doctor;
 mod run;
 mod support;

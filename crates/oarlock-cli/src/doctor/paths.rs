@@ -1,0 +1,128 @@
+//! The ways that data can take, each tried for real.
+
+use std::io;
+use std::net::TcpStream;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use oarlock::{Transport, raw};
+use oarlock_sys::{MAP_ALIGN, Mailbox, SharedFile};
+use serde::Serialize;
+
+use super::report::{Finding, Kind, first_line};
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(3);
+
+type Probe = fn() -> Result<String, Off>;
+
+/// A probe says what its path is used for, or why it is off.
+const PROBES: [(&str, Probe); 5] =
+    [("shm", shm), ("tcp", tcp), ("rdma", rdma), ("cuda", cuda), ("ascend", ascend)];
+
+#[derive(Serialize)]
+pub struct Path {
+    pub name: &'static str,
+    pub on: bool,
+    pub detail: String,
+}
+
+/// Why a path is off, and then how to turn it on or what takes its place.
+enum Off {
+    /// This version, this machine or the user does without it.
+    Unused(&'static str),
+    /// It should have worked.
+    Broken(String),
+}
+
+pub fn examine() -> (Vec<Path>, Vec<Finding>) {
+    let mut findings = Vec::new();
+    let paths = PROBES.map(|(name, probe)| match probe() {
+        Ok(detail) => Path { name, on: true, detail },
+        Err(Off::Unused(why)) => Path { name, on: false, detail: why.into() },
+        Err(Off::Broken(why)) => {
+            findings.push(Finding::new(Kind::Path, &why));
+            Path { name, on: false, detail: why }
+        }
+    });
+    (paths.into(), findings)
+}
+
+fn shm() -> Result<String, Off> {
+    const MARK: u64 = 0x0a71_0c4e;
+    let map = |file: &SharedFile| {
+        file.map(0, MAP_ALIGN).map_err(|it| format!("could not map shared memory: {it}"))
+    };
+    let file = SharedFile::create().map_err(|cause| {
+        format!("could not create shared memory: {cause}. Let the sandbox allow memfd_create")
+    })?;
+    let ours = map(&file)?;
+    if raw::chosen_transport() == Ok(Transport::Tcp) {
+        return Err(Off::Unused("OARLOCK_TRANSPORT is tcp. Unset it, or set it to auto"));
+    }
+    let theirs = map(&hand_over(&file).map_err(|cause| {
+        format!(
+            "could not hand shared memory over: {cause}. Let the sandbox pass descriptors over \
+             abstract Unix sockets; until then, TCP is used"
+        )
+    })?)?;
+    ours.words::<1>(0)[0].store(MARK, Relaxed);
+    if theirs.words::<1>(0)[0].load(Relaxed) != MARK {
+        return Err(Off::Broken(
+            "mappings of shared memory differ. Set OARLOCK_TRANSPORT=tcp".into(),
+        ));
+    }
+    Ok("between ranks of this machine that are in one network namespace".into())
+}
+
+fn hand_over(file: &SharedFile) -> io::Result<SharedFile> {
+    // Containers may share a network, and still have the same process ids.
+    let name = format!("oarlock-doctor-{:x}", getrandom::u64().map_err(io::Error::other)?);
+    let (mailbox, token) = (Mailbox::open(&name)?, [0; 32]);
+    Mailbox::post(&name, &token, file)?;
+    mailbox.collect(&token)
+}
+
+fn tcp() -> Result<String, Off> {
+    let outward = raw::outward_addresses()?;
+    let (_listeners, addresses) = raw::listen_locally()?;
+    for address in addresses {
+        TcpStream::connect_timeout(&address, CONNECT_LIMIT).map_err(|cause| {
+            format!(
+                "could not connect to this machine at {}: {cause}. Bring the loopback interface \
+                 up, and let the firewall pass it",
+                address.ip()
+            )
+        })?;
+    }
+    if raw::chosen_transport() == Ok(Transport::Shm) {
+        return Err(Off::Unused("OARLOCK_TRANSPORT is shm. Unset it, or set it to auto"));
+    }
+    Ok(match outward.iter().all(|address| address.is_loopback()) {
+        true => "within this machine only, as it offers no address but loopback".into(),
+        false => "between ranks that share no memory".into(),
+    })
+}
+
+fn rdma() -> Result<String, Off> {
+    Err(Off::Unused("not in this version. Hosts use TCP, and OARLOCK_IFACE picks the interface"))
+}
+
+fn cuda() -> Result<String, Off> {
+    Err(Off::Unused("not in this version. Copy tensors to the CPU, or use NCCL for them"))
+}
+
+fn ascend() -> Result<String, Off> {
+    Err(Off::Unused("not in this version. Copy tensors to the CPU, or use HCCL for them"))
+}
+
+impl From<String> for Off {
+    fn from(why: String) -> Off {
+        Off::Broken(why)
+    }
+}
+
+impl From<oarlock::Error> for Off {
+    fn from(error: oarlock::Error) -> Off {
+        Off::Broken(first_line(error))
+    }
+}

@@ -1,0 +1,116 @@
+//! All that the doctor has learnt. It is also the JSON, which `docs/command.md` explains.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+use super::machine::{self, Interface, Machine};
+use super::paths::{self, Path};
+use super::settings;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub version: &'static str,
+    pub machine: Machine,
+    pub interfaces: Vec<Interface>,
+    /// The value is left out where it may be a secret.
+    pub settings: BTreeMap<String, Option<String>>,
+    pub paths: Vec<Path>,
+    pub ranks: Vec<Process>,
+    pub links: Vec<Link>,
+    pub findings: Vec<Finding>,
+}
+
+/// Where a rank is.
+#[derive(Serialize, Deserialize)]
+pub struct Process {
+    pub host: String,
+    pub pid: u32,
+}
+
+/// A pair of ranks that has been measured.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Link {
+    pub ranks: [usize; 2],
+    pub path: String,
+    pub latency_us: f64,
+    pub bytes_per_second: f64,
+}
+
+/// Something that is wrong.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Finding {
+    pub kind: Kind,
+    pub ranks: Vec<usize>,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Setting,
+    Path,
+    Join,
+    Unreachable,
+    Corrupt,
+    Slow,
+    Incomplete,
+}
+
+impl Report {
+    pub fn of_this_machine() -> Report {
+        let (settings, bad_settings) = settings::examine();
+        let (paths, broken_paths) = paths::examine();
+        let mut report = Report {
+            version: env!("CARGO_PKG_VERSION"),
+            machine: Machine::examine(),
+            interfaces: machine::interfaces(),
+            settings,
+            paths,
+            ranks: Vec::new(),
+            links: Vec::new(),
+            findings: Vec::new(),
+        };
+        bad_settings.into_iter().chain(broken_paths).for_each(|finding| report.add(finding));
+        report
+    }
+
+    /// Notes a finding once, however many checks or ranks come upon it.
+    pub fn add(&mut self, finding: Finding) {
+        match self.findings.iter_mut().find(|it| it.message == finding.message) {
+            Some(known) => {
+                known.ranks.extend(finding.ranks);
+                known.ranks.sort_unstable();
+                known.ranks.dedup();
+            }
+            None => self.findings.push(finding),
+        }
+    }
+
+    /// "rank 2 (host node1, pid 4711)"
+    pub fn name(&self, rank: usize) -> String {
+        self.ranks.get(rank).map_or_else(|| format!("rank {rank}"), |it| it.name(rank))
+    }
+}
+
+impl Process {
+    pub fn name(&self, rank: usize) -> String {
+        format!("rank {rank} (host {}, pid {})", self.host, self.pid)
+    }
+}
+
+impl Finding {
+    pub fn new(kind: Kind, message: impl Display) -> Finding {
+        Finding { kind, ranks: Vec::new(), message: first_line(message) }
+    }
+
+    pub fn about(self, ranks: &[usize]) -> Finding {
+        Finding { ranks: ranks.into(), ..self }
+    }
+}
+
+/// An error's further lines are about the doctor's own calls.
+pub fn first_line(message: impl Display) -> String {
+    message.to_string().lines().next().unwrap_or_default().into()
+}

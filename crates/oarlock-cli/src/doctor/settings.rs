@@ -1,0 +1,50 @@
+//! The `OARLOCK_*` variables that are set, and what is wrong with them.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::time::Duration;
+
+use oarlock::raw;
+
+use super::report::{Finding, Kind};
+
+/// How many letters a name may be from a known one, to be taken for a slip.
+const SLIPS_MAX: usize = 3;
+
+pub fn examine() -> (BTreeMap<String, Option<String>>, Vec<Finding>) {
+    let (mut shown, mut findings) = (BTreeMap::new(), Vec::new());
+    for (name, value) in that_are_set() {
+        let is_known = raw::variables().any(|known| known == name);
+        let fault = match is_known {
+            true => raw::check_variable(&name).err().map(|error| error.to_string()),
+            false => Some(unknown(&name)),
+        };
+        findings.extend(fault.map(|fault| Finding::new(Kind::Setting, fault)));
+        // An unknown name may be the secret's, misspelt.
+        let is_public = is_known && name != "OARLOCK_SECRET";
+        shown.insert(name, is_public.then_some(value));
+    }
+    (shown, findings)
+}
+
+/// `None` unless the user has set a good one.
+pub fn timeout() -> Option<Duration> {
+    that_are_set().get("OARLOCK_TIMEOUT").and(raw::chosen_timeout().ok())
+}
+
+/// An empty variable counts as unset.
+fn that_are_set() -> BTreeMap<String, String> {
+    env::vars_os()
+        .map(|(name, value)| (name.display().to_string(), value.display().to_string()))
+        .filter(|(name, value)| name.starts_with("OARLOCK_") && !value.is_empty())
+        .collect()
+}
+
+fn unknown(name: &str) -> String {
+    let slips = |known| (strsim::damerau_levenshtein(&name.to_uppercase(), known), known);
+    let cure = match raw::variables().map(slips).min() {
+        Some((..=SLIPS_MAX, known)) => format!("did you mean {known}?"),
+        _ => format!("it reads {}", Vec::from_iter(raw::variables()).join(", ")),
+    };
+    format!("{name} is set, but this version ignores it: {cure}")
+}

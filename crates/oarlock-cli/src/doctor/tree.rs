@@ -1,0 +1,95 @@
+//! Word from rank 0 to all ranks and back, by way of pairs that joining has proved to connect.
+//!
+//! A collective might pick the very link that is broken.
+
+use std::iter;
+use std::time::Duration;
+
+use oarlock::{Communicator, ErrorKind};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// How long rank 0 waits for an answer. It is well above the time that a pair can take.
+const PATIENCE: Duration = Duration::from_secs(45);
+
+/// Each level waits this much less, so that the rank next to a silent one is the one to name it.
+const PATIENCE_STEP: Duration = Duration::from_secs(1);
+
+const TAG: u64 = 0;
+
+pub struct Tree<'a> {
+    comm: &'a Communicator,
+    /// From the parent up to rank 0.
+    ancestors: Vec<usize>,
+    children: Vec<usize>,
+}
+
+/// Why the ranks have lost touch.
+pub enum Break {
+    Silent(Vec<usize>),
+    Failed(oarlock::Error),
+    Garbled(usize),
+}
+
+impl Tree<'_> {
+    pub fn new(comm: &Communicator) -> Tree<'_> {
+        let (rank, size) = (comm.rank(), comm.size());
+        let ancestors = iter::successors(parent(rank, size), |&it| parent(it, size)).collect();
+        let children = (rank..size).filter(|&it| parent(it, size) == Some(rank)).collect();
+        Tree { comm, ancestors, children }
+    }
+
+    /// Passes a word on towards the leaves.
+    pub fn spread(&self, word: &impl Serialize) -> Result<(), Break> {
+        self.children.iter().try_for_each(|&child| self.send(word, child))
+    }
+
+    /// Waits for rank 0's next word, and passes it on. Rank 0 does not call this.
+    pub fn listen<T: Serialize + DeserializeOwned>(&self) -> Result<T, Break> {
+        let word = self.receive(self.ancestors[0], 2 * PATIENCE)?;
+        self.spread(&word).map(|()| word)
+    }
+
+    /// Adds the items of all ranks below this one, and passes them on towards rank 0.
+    pub fn gather<T>(&self, items: &mut Vec<T>) -> Result<(), Break>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let patience = PATIENCE - PATIENCE_STEP * self.ancestors.len() as u32;
+        for &child in &self.children {
+            items.extend(self.receive::<Vec<T>>(child, patience)?);
+        }
+        self.ancestors.first().map_or(Ok(()), |&parent| self.send(items, parent))
+    }
+
+    fn send(&self, word: &impl Serialize, to: usize) -> Result<(), Break> {
+        let bytes = serde_json::to_vec(word).expect("words are plain data");
+        self.comm.set_timeout(2 * PATIENCE);
+        self.comm.send(&[bytes.len() as u32], to, TAG)?;
+        Ok(self.comm.send(&bytes, to, TAG)?)
+    }
+
+    fn receive<T: DeserializeOwned>(&self, from: usize, patience: Duration) -> Result<T, Break> {
+        self.comm.set_timeout(patience);
+        let mut len = [0_u32];
+        self.comm.recv(&mut len, from, TAG)?;
+        let mut bytes = vec![0_u8; len[0] as usize];
+        self.comm.recv(&mut bytes, from, TAG)?;
+        serde_json::from_slice(&bytes).map_err(|_| Break::Garbled(from))
+    }
+}
+
+/// A binomial tree, whose edges span 1, 2, 4... places and at most half of the ranks.
+fn parent(rank: usize, size: usize) -> Option<usize> {
+    (rank > 0).then(|| rank - (1 << rank.trailing_zeros().min((size / 2).ilog2())))
+}
+
+impl From<oarlock::Error> for Break {
+    fn from(error: oarlock::Error) -> Break {
+        match error.kind() {
+            // Its message advises OARLOCK_TIMEOUT, which has no say here.
+            ErrorKind::Timeout => Break::Silent(error.ranks().into()),
+            _ => Break::Failed(error),
+        }
+    }
+}
