@@ -117,7 +117,7 @@ impl Builder {
             log::set_level(level);
         }
         log::debug(format_args!("rank {} is joining with {settings}", settings.rank));
-        let world = Communicator::new(Group::join(self)?);
+        let world = Communicator::new(Group::join(self, &settings)?);
         if let Some(folder) = &settings.trace {
             trace::start(world.group(), folder)?;
         }

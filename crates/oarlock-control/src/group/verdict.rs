@@ -119,6 +119,13 @@ impl Verdict {
         }
     }
 
+    /// That of a minority that was cut off holds only for the ranks that it heard.
+    pub(super) fn binds(&self, rank: usize) -> bool {
+        let Finding::Lost(lost) = &self.finding else { return true };
+        let beyond_reach = lost.iter().filter(|(_, loss)| !loss.is_proven()).count();
+        self.deeds.contains_key(&rank) || beyond_reach < self.deeds.len()
+    }
+
     pub(super) fn fits(&self, size: usize) -> bool {
         let named = self.claim.ranks.iter().chain(self.deeds.keys()).copied();
         named.chain(self.blame().1).all(|rank| rank < size)

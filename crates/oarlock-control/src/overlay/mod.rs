@@ -175,7 +175,7 @@ impl Overlay {
                 watch.judge(it);
             }
         }
-        let changed = it.roll.settle(awake_since, now);
+        let changed = it.roll.settle(pace, awake_since, now);
         let is_needless = |member: &usize, watch: &Watch| match it.roll.loss(*member) {
             // A leaver's last news may still be on its line.
             Some(loss) if loss.is_proven() => watch.is_cut_off(),

@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Pace;
+
 /// How long the others have to lift a doubt before it counts as a loss.
 const WITNESS_WAIT: Duration = Duration::from_millis(500);
 
@@ -125,16 +127,30 @@ impl Roll {
         }
         entry.vouched_at = was_vouched_for.then_some(now).or(entry.vouched_at);
         entry.standing = standing;
+        if was_vouched_for && entry.loss.is_some() {
+            self.reopen_doubts(now);
+        }
         self.unsettled.insert(member);
         self.untold.insert(member);
     }
 
+    /// A member that is back may be the first of many, or have news of the others.
+    fn reopen_doubts(&mut self, now: Instant) {
+        for (member, entry) in self.entries.iter_mut().filter(|it| it.1.standing.is_in_doubt()) {
+            entry.since = now;
+            self.unsettled.insert(*member);
+        }
+    }
+
     /// Returns the members that have been lost, or have come back, since the last call.
-    pub(super) fn settle(&mut self, awake_since: Instant, now: Instant) -> Vec<usize> {
+    pub(super) fn settle(&mut self, pace: Pace, awake_since: Instant, now: Instant) -> Vec<usize> {
         let mut changed = Vec::new();
         self.unsettled.retain(|member| {
             let entry = self.entries.get_mut(member).expect("it was raised");
-            let is_early = now < entry.since.max(awake_since) + WITNESS_WAIT;
+            // Refusals may be a firewall's, which must last about as long as silence to count.
+            let is_absent = entry.standing.loss() == Some(Loss::Absent);
+            let wait = if is_absent { pace.timeout() - pace.suspicion() } else { WITNESS_WAIT };
+            let is_early = now < entry.since.max(awake_since) + wait;
             let is_pending = is_early && entry.standing.is_in_doubt();
             let loss = entry.standing.loss().filter(|_| !is_pending);
             if std::mem::replace(&mut entry.loss, loss) != loss {

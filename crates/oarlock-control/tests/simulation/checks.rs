@@ -56,16 +56,18 @@ fn accusations_are_true(run: &Scenario) -> Outcome {
     Ok(())
 }
 
-/// Ranks that went on together blame the same.
+/// Ranks blame the same, unless a partition had them each decide alone.
 fn survivors_agree(run: &Scenario) -> Outcome {
-    let mut blames = BTreeMap::new();
-    for (rank, _, record) in records(run) {
-        let Record::Entered { id, parent, .. } = record else { continue };
-        let is_verdict =
-            |it: &&(Instant, Record)| matches!(it.1, Record::Verdict { id, .. } if id == *parent);
-        let blame = run.processes[rank].records.iter().find(is_verdict).map(|it| &it.1);
-        if *blames.entry(id).or_insert(blame) != blame {
-            return Err(format!("rank {rank} disagrees: {blame:?}"));
+    let verdicts = records(run).filter_map(|(rank, at, record)| match record {
+        Record::Verdict { id, .. } => Some((rank, at, id, record)),
+        _ => None,
+    });
+    let verdicts = Vec::from_iter(verdicts);
+    for (a, a_at, a_id, a_verdict) in &verdicts {
+        for (b, b_at, _, b_verdict) in verdicts.iter().filter(|it| it.2 == *a_id) {
+            if a_verdict != b_verdict && !was_apart(run, [*a, *b], *a_at.max(b_at)) {
+                return Err(format!("ranks {a} and {b} disagree: {a_verdict:?}, {b_verdict:?}"));
+            }
         }
     }
     Ok(())

@@ -24,6 +24,7 @@ pub use pending::{Keep, Pending};
 use crate::call::{Call, Checker, Collective, Message};
 use crate::control::Board;
 use crate::job::{FIRST_ERA, Job};
+use crate::settings::Settings;
 use crate::shared::Heap;
 use crate::wait::{Look, Progress, Rested, Waiter};
 use crate::{Builder, Error, ErrorKind, Result, join, lock};
@@ -56,10 +57,10 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    pub(crate) fn join(builder: Builder) -> Result<Arc<Group>> {
-        let (job, timeout) = join::join(builder)?;
+    pub(crate) fn join(builder: Builder, settings: &Settings) -> Result<Arc<Group>> {
+        let job = join::join(builder, settings)?;
         let (rank, members) = (job.rank, (0..job.members.len()).collect());
-        Group::new(job, split::WORLD_ID, FIRST_ERA, rank, members, None)?.form(timeout)
+        Group::new(job, split::WORLD_ID, FIRST_ERA, rank, members, None)?.form(settings.timeout)
     }
 
     fn new(

@@ -40,26 +40,24 @@ struct Report {
     addresses: Vec<Address>,
 }
 
-/// Returns the job, and the timeout for its calls.
-pub(crate) fn join(builder: Builder) -> Result<(Arc<Job>, Duration)> {
-    let settings = Settings::resolve(&builder)?;
-    network::check_iface(&settings)?;
+pub(crate) fn join(builder: Builder, settings: &Settings) -> Result<Arc<Job>> {
+    network::check_iface(settings)?;
     let card =
-        Card::new(&settings).map_err(|cause| Error::system("make a random number", cause))?;
+        Card::new(settings).map_err(|cause| Error::system("make a random number", cause))?;
     let Builder { store, interrupt_check, .. } = builder;
     let job = if settings.size == 1 {
         let members = vec![Member { identity: card.identity, host: 0, seat: 0 }];
         let eras = Arc::new(Eras::new(open_host(create_file()?, 0, 1)?, 0, &members));
-        Job::new(0, members, eras, Control::default(), conduct(&settings, false, interrupt_check))
+        Job::new(0, members, eras, Control::default(), conduct(settings, false, interrupt_check))
     } else {
         machine::allow_descriptors(2 * settings.size + SPARE_DESCRIPTORS);
         let mut meeting =
-            Meeting::new(&settings, store.as_deref(), interrupt_check.clone(), &card)?;
-        let job = meet(&mut meeting, &settings, &card, interrupt_check);
+            Meeting::new(settings, store.as_deref(), interrupt_check.clone(), &card)?;
+        let job = meet(&mut meeting, settings, &card, interrupt_check);
         meeting.adjourn(job.as_ref().err());
         job?
     };
-    Ok((Arc::new(job), settings.timeout))
+    Ok(Arc::new(job))
 }
 
 fn meet(
