@@ -103,14 +103,14 @@ def test_an_error_lists_only_the_last_few_calls(pair):
     assert {199, 500, 501} <= counts and min(counts) > 150, error
 
 
-@pytest.mark.parametrize("seconds", [1.9, 0, float("nan")])
-def test_a_peer_timeout_under_two_seconds_is_refused(solo, seconds):
+@pytest.mark.parametrize("seconds", [-1, 0, float("nan")])
+def test_a_peer_timeout_that_is_not_positive_is_refused(solo, seconds):
     solo.start_joining(peer_timeout=seconds)
     assert isinstance(solo.error(), ValueError)
 
 
-@pytest.mark.parametrize("text", ["1", "soon"])
+@pytest.mark.parametrize("text", ["0", "soon"])
 def test_a_bad_peer_timeout_in_the_environment_is_named(spawn, text):
     [error] = spawn(1, OARLOCK_PEER_TIMEOUT=text).fail(lambda _: repr(oarlock.init()))
     assert isinstance(error, ValueError), repr(error)
-    assert "OARLOCK_PEER_TIMEOUT" in str(error) and "2" in str(error)
+    assert "OARLOCK_PEER_TIMEOUT" in str(error) and "seconds" in str(error)

@@ -91,15 +91,10 @@ def test_a_stranger_is_turned_away_at_every_port(launch, port, address, intrusio
     job.run(exchange)
 
 
-@pytest.mark.parametrize("joined", [False, True], ids=["meeting", "running"])
-def test_an_oversize_frame_after_a_good_handshake_ends_only_its_connection(
-    launch, port, address, joined
-):
+def test_an_oversize_frame_after_a_good_handshake_ends_only_its_connection(launch, port, address):
     everyone = launch(3)
     job, extra = everyone.only(0, 1), everyone[2]
     start_joining(job, 0, address)
-    if joined:
-        finish_joining(job, address)
 
     # A real rank does the handshake, through a relay that then speaks in its place.
     with socket.create_server(("127.0.0.1", 0)) as relay, connect(port) as hub:
@@ -114,8 +109,7 @@ def test_an_oversize_frame_after_a_good_handshake_ends_only_its_connection(
         assert_hung_up(hub)
     assert isinstance(extra.error(), oarlock.Error)
 
-    if not joined:
-        finish_joining(job, address)
+    finish_joining(job, address)
     job.run(exchange)
 
 

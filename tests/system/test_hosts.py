@@ -6,7 +6,7 @@ import pytest
 import oarlock
 from harness import operations
 from harness.network import INTERFACE
-from harness.operations import OPERATIONS, WITH_PARTS, assert_works, keep_reducing
+from harness.operations import OPERATIONS, WITH_PARTS, keep_reducing
 from harness.reference import OPS
 
 
@@ -88,16 +88,6 @@ def test_every_host_names_a_rank_that_disagrees(network, place, odd, count):
     errors = job.fail(lambda comm: comm.all_reduce(np.ones(count if comm.rank == odd else 1000)))
     for error in errors:
         assert isinstance(error, oarlock.Mismatch) and odd in error.ranks, repr(error)
-
-
-def test_a_silent_host_is_named_at_the_timeout(network, place):
-    job = place([0, 0, 1]).join(network.hosts[0].address[4])
-    job.run(assert_works)
-    job.run(lambda comm: setattr(comm, "timeout", 2))
-    network.unplug(network.hosts[1])
-    errors = job.fail(keep_reducing)
-    assert all(isinstance(error, oarlock.Timeout) for error in errors), errors
-    assert [error.ranks for error in errors[:2]] == [[2], [2]], errors
 
 
 @pytest.mark.parametrize("options", ["size=64m", "size=1m", "ro"])

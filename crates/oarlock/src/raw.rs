@@ -9,8 +9,8 @@ pub use oarlock_sys::Span;
 
 pub use crate::call::{Call, Parts};
 pub use crate::group::{Keep, Pending};
-pub use crate::log::{LogRecord, divert_logs};
 use crate::join::network;
+pub use crate::log::{LogRecord, divert_logs};
 use crate::settings::{self, Settings};
 use crate::{Builder, Communicator, Result, Shared, Transport};
 

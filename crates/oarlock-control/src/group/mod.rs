@@ -63,7 +63,9 @@ impl Group {
                 scene.report(GroupReport::Stalled { rank, number, fingerprint })
             }
             GroupNews::Statement(it) if it.fits(size) => self.inquest.hear(rank, *it, scene, now),
-            GroupNews::Verdict(it) if it.fits(size) && it.binds(scene.rank()) => self.inquest.close(*it, scene),
+            GroupNews::Verdict(it) if it.fits(size) && it.binds(scene.rank()) => {
+                self.inquest.close(*it, scene)
+            }
             GroupNews::Vote(it) if it.fits(size) => self.shrink.hear(rank, it),
             GroupNews::Left(farewell) => {
                 scene.report(GroupReport::Left { rank, farewell });

@@ -194,9 +194,10 @@ fn check_majority(
     votes: &BTreeMap<usize, Vote>,
     scene: &Scene,
 ) -> Result<(), Shortfall> {
-    let is_discounted = |rank: usize| {
-        scene.loss(rank).is_some_and(Loss::is_proven)
-            || scene.has_left(rank) && !votes.contains_key(&rank)
+    let is_discounted = |rank: usize| match scene.loss(rank) {
+        Some(Loss::Dead | Loss::Ended) => true,
+        // A rank that has voted leaves this group whether or not it goes on in another.
+        loss => (loss == Some(Loss::Gone) || scene.has_left(rank)) && !votes.contains_key(&rank),
     };
     let others: Vec<usize> =
         excluded.iter().copied().filter(|&rank| !is_discounted(rank)).collect();

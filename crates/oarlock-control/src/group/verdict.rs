@@ -62,6 +62,8 @@ pub struct Verdict {
     pub finding: Finding,
     /// The last calls of each rank that made a statement.
     pub deeds: BTreeMap<usize, Vec<Deed>>,
+    /// The ranks that made none, although their hosts answer.
+    pub stopped: Vec<usize>,
 }
 
 /// What is behind a claim.
@@ -89,6 +91,8 @@ impl Verdict {
         let is_to_blame =
             |(rank, loss): &(usize, Loss)| loss.is_sudden() || claim.ranks.contains(rank);
         let lost: Vec<(usize, Loss)> = losses.into_iter().filter(is_to_blame).collect();
+        let stopped =
+            Vec::from_iter(present.iter().copied().filter(|it| !statements.contains_key(it)));
         let finding = match claim.kind {
             ErrorKind::PeerLost | ErrorKind::LinkFailed | ErrorKind::Timeout
                 if !lost.is_empty() =>
@@ -99,14 +103,11 @@ impl Verdict {
                 Some(&other) => Finding::Cut([claimant.min(other), claimant.max(other)]),
                 None => Finding::Upheld,
             },
-            ErrorKind::Timeout => {
-                let stopped = present.iter().filter(|rank| !statements.contains_key(rank));
-                Finding::Absent(absent(claim, statements, stopped.copied().collect()))
-            }
+            ErrorKind::Timeout => Finding::Absent(absent(claim, statements, stopped.clone())),
             _ => Finding::Upheld,
         };
         let deeds = statements.iter().map(|(rank, it)| (*rank, it.deeds.clone())).collect();
-        Some(Verdict { claim: claim.clone(), finding, deeds })
+        Some(Verdict { claim: claim.clone(), finding, deeds, stopped })
     }
 
     /// The kind of fault, and the ranks at fault.
@@ -119,11 +120,13 @@ impl Verdict {
         }
     }
 
-    /// That of a minority that was cut off holds only for the ranks that it heard.
+    /// That of a minority that was cut off holds only for the ranks on its side.
     pub(super) fn binds(&self, rank: usize) -> bool {
         let Finding::Lost(lost) = &self.finding else { return true };
         let beyond_reach = lost.iter().filter(|(_, loss)| !loss.is_proven()).count();
-        self.deeds.contains_key(&rank) || beyond_reach < self.deeds.len()
+        self.deeds.contains_key(&rank)
+            || self.stopped.contains(&rank)
+            || beyond_reach < self.deeds.len() + self.stopped.len()
     }
 
     pub(super) fn fits(&self, size: usize) -> bool {

@@ -17,6 +17,9 @@ const RETURN_LIMIT: Duration = Duration::from_millis(400);
 /// How long a neighbour whose firewall refuses calls has to make one itself.
 const CALL_BACK_LIMIT: Duration = Duration::from_millis(500);
 
+/// How far off a kernel may be when it says how long ago something came.
+const KERNEL_TICK: Duration = Duration::from_millis(10);
+
 const PURPOSES: [Purpose; 2] = [Purpose::News, Purpose::Pulse];
 
 pub(super) struct Watch {
@@ -108,7 +111,9 @@ impl Watch {
             if is_refused || has_passed(RETURN_LIMIT, closed_at) {
                 it.roll.raise(member, Standing::Dead, now);
             }
-        } else if doubted_since.is_some_and(|since| self.heard_at > Some(since)) {
+        } else if doubted_since
+            .is_some_and(|since| self.heard_at.is_some_and(|at| at + KERNEL_TICK > since))
+        {
             it.roll.vouch(member, now);
         } else if is_refused && it.dialer.is_beside(member) {
             it.roll.raise(member, Standing::Ended, now);

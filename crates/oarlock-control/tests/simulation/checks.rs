@@ -35,7 +35,13 @@ fn accusations_are_true(run: &Scenario) -> Outcome {
             Record::Lost(member, loss) if loss.is_proven() => has_ended(*member),
             Record::Lost(member, Loss::Silent | Loss::Absent) => is_lost(member),
             Record::Verdict { kind, culprits, .. } => culprits.iter().all(|member| match kind {
-                ErrorKind::PeerLost => is_lost(member) || gave_up(run, *member),
+                // A verdict may come from the other side of a partition that has since healed.
+                ErrorKind::PeerLost => {
+                    gave_up(run, *member)
+                        || is_lost(member)
+                        || (0..run.processes.len())
+                            .any(|other| was_apart(run, [other, *member], at))
+                }
                 ErrorKind::Timeout => befell(
                     run,
                     at,
@@ -56,7 +62,8 @@ fn accusations_are_true(run: &Scenario) -> Outcome {
     Ok(())
 }
 
-/// Ranks blame the same, unless a partition had them each decide alone.
+/// Ranks blame the same, unless a partition had them each decide alone, or one of them was stopped
+/// and then found that it could not go on with the other.
 fn survivors_agree(run: &Scenario) -> Outcome {
     let verdicts = records(run).filter_map(|(rank, at, record)| match record {
         Record::Verdict { id, .. } => Some((rank, at, id, record)),
@@ -65,7 +72,17 @@ fn survivors_agree(run: &Scenario) -> Outcome {
     let verdicts = Vec::from_iter(verdicts);
     for (a, a_at, a_id, a_verdict) in &verdicts {
         for (b, b_at, _, b_verdict) in verdicts.iter().filter(|it| it.2 == *a_id) {
-            if a_verdict != b_verdict && !was_apart(run, [*a, *b], *a_at.max(b_at)) {
+            let at = *a_at.max(b_at);
+            let was_stopped = befell(
+                run,
+                at,
+                |it| matches!(it, Fault::Freeze { rank, .. } if rank == a || rank == b),
+            );
+            let have_parted = gave_up(run, *a) || gave_up(run, *b);
+            if a_verdict != b_verdict
+                && !was_apart(run, [*a, *b], at)
+                && !(was_stopped && have_parted)
+            {
                 return Err(format!("ranks {a} and {b} disagree: {a_verdict:?}, {b_verdict:?}"));
             }
         }

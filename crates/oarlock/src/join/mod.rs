@@ -42,8 +42,7 @@ struct Report {
 
 pub(crate) fn join(builder: Builder, settings: &Settings) -> Result<Arc<Job>> {
     network::check_iface(settings)?;
-    let card =
-        Card::new(settings).map_err(|cause| Error::system("make a random number", cause))?;
+    let card = Card::new(settings).map_err(|cause| Error::system("make a random number", cause))?;
     let Builder { store, interrupt_check, .. } = builder;
     let job = if settings.size == 1 {
         let members = vec![Member { identity: card.identity, host: 0, seat: 0 }];
@@ -51,8 +50,7 @@ pub(crate) fn join(builder: Builder, settings: &Settings) -> Result<Arc<Job>> {
         Job::new(0, members, eras, Control::default(), conduct(settings, false, interrupt_check))
     } else {
         machine::allow_descriptors(2 * settings.size + SPARE_DESCRIPTORS);
-        let mut meeting =
-            Meeting::new(settings, store.as_deref(), interrupt_check.clone(), &card)?;
+        let mut meeting = Meeting::new(settings, store.as_deref(), interrupt_check.clone(), &card)?;
         let job = meet(&mut meeting, settings, &card, interrupt_check);
         meeting.adjourn(job.as_ref().err());
         job?
