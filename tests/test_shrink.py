@@ -1,7 +1,10 @@
 """Going on after a failure: who is in the new communicator, and who is left out."""
 
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -190,3 +193,46 @@ def test_ctrl_c_interrupts_a_shrink(pair):
     with within(1):
         pair[0].signal(signal.SIGINT)
         assert isinstance(pair[0].error(), KeyboardInterrupt)
+
+
+@pytest.mark.parametrize("method", ["abort", "close"])
+def test_another_thread_can_end_a_shrink_and_the_rest_go_on(trio, method):
+    def shrink_with_a_watchdog(comm):
+        threading.Timer(0.2, getattr(comm, method)).start()
+        comm.shrink()
+
+    abort(trio)
+    trio[2].start(shrink_with_a_watchdog)
+    with within(1):
+        error = trio[2].error()
+    assert isinstance(error, oarlock.Aborted) and "gave it up" in str(error), repr(error)
+    assert_shrinks_to(trio.without(2))
+
+
+def test_a_second_thread_s_shrink_is_refused_and_harms_nothing(pair):
+    def shrink_twice(comm):
+        with ThreadPoolExecutor() as threads:
+            first = threads.submit(shrink, comm)
+            time.sleep(0.2)
+            with pytest.raises(oarlock.Aborted, match="before"):
+                comm.shrink()
+            return first.result()
+
+    abort(pair)
+    pair[0].start(shrink_twice)
+    assert pair[0].is_busy_after(0.6)
+    pair[1].start(shrink)
+    assert_regrouped(pair)
+
+
+def test_survivors_free_the_shared_memory_that_a_dead_rank_used(spawn):
+    def shared_bytes(_):
+        paths = Path("/proc/self/fd").iterdir()
+        return sum(path.stat().st_blocks * 512 for path in paths if "memfd" in str(path.resolve()))
+
+    job = spawn(4).join()
+    job.run(lambda comm: comm.all_reduce(np.ones(4_000_000)))
+    used = job[0].run(shared_bytes)
+    job[3].kill()
+    assert_shrinks_to(job.without(3))
+    assert job[0].run(shared_bytes) < used / 2

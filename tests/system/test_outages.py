@@ -169,3 +169,11 @@ def test_one_rank_of_four_goes_on_when_those_on_other_hosts_are_killed(start, wa
         assert error.ranks and set(error.ranks) <= set(victims), repr(error)
         job = job.without(*victims)
         assert_shrinks_to(job)
+
+
+def test_a_call_times_out_on_a_silent_host_that_is_never_given_up(network, start):
+    job = start([0, 0, 1], peer_timeout="inf")
+    job.run(lambda comm: setattr(comm, "timeout", 0.5))
+    network.unplug(network.hosts[1])
+    with within(7):
+        assert_blame(job.without(2).fail(keep_reducing), oarlock.Timeout, job, [2])

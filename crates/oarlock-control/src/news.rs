@@ -59,6 +59,8 @@ pub(crate) struct Notice {
 pub(crate) enum News {
     /// The origin wants a connection to this member, and can't get through.
     CallMe { member: usize, purpose: Purpose },
+    /// The origin will make no wire to this member, since it has made the era's one already.
+    NoCall { member: usize, era: u64 },
     /// The origin, as this rank of a group, has something to say to the group.
     Group { id: u64, rank: usize, news: GroupNews },
 }

@@ -72,6 +72,8 @@ pub enum GroupReport {
     /// The group has failed somewhere, and this rank should [`testify`](Node::testify).
     Summons,
     Verdict(Verdict),
+    /// A shrink has long been waiting for these ranks.
+    Latecomers(Vec<usize>),
     Shrunk(Result<Survivors, Shortfall>),
 }
 
@@ -128,10 +130,10 @@ impl Node {
         }
     }
 
-    /// Leaves a group, and any shrinking of it.
+    /// Leaves a group, and any shrinking of it. Its survivors' group must be opened first.
     pub fn close(&mut self, id: u64, farewell: Farewell) {
         if let Some(group) = self.groups.remove(&id) {
-            group.close(farewell, &mut self.overlay);
+            group.close(farewell, &mut self.overlay, |id| self.groups.contains_key(&id));
         }
     }
 
@@ -160,12 +162,12 @@ impl Node {
         for group in self.groups.values_mut() {
             group.tick(&mut self.overlay, self.pace, self.awake_since, now);
         }
-        self.overlay.spread(lines);
+        let spread_at = self.overlay.spread(lines, now);
         let is_busy = self.overlay.is_busy() || self.groups.values().any(Group::is_busy);
         if is_busy {
             self.due_at = self.due_at.min(now + BUSY_TICK);
         }
-        self.due_at
+        spread_at.map_or(self.due_at, |at| at.min(self.due_at))
     }
 
     /// The next thing that the owner should know.

@@ -17,6 +17,9 @@ const MESSAGE_BYTES_MAX: usize = 64 << 20;
 /// The longest message from a caller that has not been admitted.
 const STRANGER_BYTES_MAX: usize = 4 << 10;
 
+/// The most messages that may wait for a peer that is stopped. One more ends the line.
+const QUEUED_MAX: usize = 4096;
+
 /// A buffer grows by at most this much beyond what has really arrived.
 const READ_BYTES: usize = 64 << 10;
 
@@ -95,7 +98,16 @@ impl Line {
     }
 
     pub(crate) fn queue(&mut self, bytes: Arc<[u8]>) {
-        self.outgoing.push_back(bytes);
+        if self.outgoing.len() < QUEUED_MAX {
+            self.outgoing.push_back(bytes);
+        } else {
+            self.write_fault
+                .get_or_insert_with(|| io::Error::other("the peer has long read nothing"));
+        }
+    }
+
+    pub(crate) fn is_broken(&self) -> bool {
+        self.write_fault.is_some()
     }
 
     /// Writes what the socket takes. `hear` reports a broken line, after all that came on it.

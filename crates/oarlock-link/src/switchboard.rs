@@ -27,6 +27,8 @@ const MUTE_GRACE: Duration = Duration::from_millis(10);
 /// How soon to look again at a listener whose callers could not be taken.
 const ACCEPT_RETRY: Duration = Duration::from_millis(5);
 
+const FLUSH_LIMIT: Duration = Duration::from_secs(1);
+
 const WAKER: Token = Token(0);
 const LISTENER: Token = Token(1);
 const FIRST_LINE: usize = 2;
@@ -117,11 +119,15 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
         self.accept_fault.as_ref()
     }
 
-    /// Whether the peers' kernels have all that was sent to them.
-    pub fn is_flushed(&self) -> bool {
-        let is_flushed =
-            |line: &Line| line.is_flushed() && !socket::has_unacknowledged(&*line.socket);
-        self.lines.values().filter(|line| line.is_open()).all(is_flushed)
+    /// Waits a moment, until the peers' kernels have all that was sent to them. Events are dropped.
+    pub fn flush(&mut self) {
+        let is_flushed = |line: &Line| {
+            !line.is_open() || line.is_flushed() && !socket::has_unacknowledged(&*line.socket)
+        };
+        let deadline = Instant::now() + FLUSH_LIMIT;
+        while !self.lines.values().all(is_flushed) && Instant::now() < deadline {
+            self.next(Some(Duration::from_millis(1)));
+        }
     }
 
     /// Turns a line, on which no more messages travel, into the wire to `peer`.
@@ -157,6 +163,10 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
                 self.due.push_back(LISTENER);
             }
             let is_interrupted = self.poll.poll(&mut self.readiness, limit).is_err();
+            if is_interrupted {
+                // So it is after a stop, when there may be much to catch up on.
+                let _ = self.poll.poll(&mut self.readiness, Some(Duration::ZERO));
+            }
             self.due.extend(self.readiness.iter().map(|ready| ready.token()));
             if is_interrupted || deadline.is_some_and(|end| Instant::now() >= end) {
                 self.due.push_back(WAKER);
@@ -252,6 +262,7 @@ impl<M: Serialize + DeserializeOwned> Lines<M> for Switchboard<M> {
             if let Some(line) = self.lines.get_mut(&id) {
                 line.queue(Arc::clone(&bytes));
                 line.flush();
+                self.due.extend(line.is_broken().then_some(Token(id.0)));
             }
         }
     }

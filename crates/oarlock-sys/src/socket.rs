@@ -21,16 +21,6 @@ pub fn has_unacknowledged(socket: impl AsFd) -> bool {
     status == 0 && bytes > 0 && net::getpeername(socket).is_ok()
 }
 
-/// Makes the connection fail once the peer's kernel has been silent for about `limit`.
-pub fn fail_after_silence(socket: impl AsFd, limit: Duration) -> io::Result<()> {
-    let second = Duration::from_secs(1);
-    sockopt::set_socket_keepalive(&socket, true)?;
-    sockopt::set_tcp_keepidle(&socket, second)?;
-    sockopt::set_tcp_keepintvl(&socket, second)?;
-    sockopt::set_tcp_keepcnt(&socket, limit.as_secs().saturating_sub(1).clamp(1, 127) as u32)?;
-    Ok(())
-}
-
 /// Makes this kernel ask the peer's for a sign of life whenever it has had none for `period`.
 pub fn keep_probing(socket: impl AsFd, period: Duration) -> io::Result<()> {
     /// The most that Linux allows. It is for the caller to give up, not the kernel.

@@ -17,6 +17,9 @@ const LULL: Duration = Duration::from_millis(150);
 /// After this long, a missing rank whose host answers counts as stopped.
 const PATIENCE: Duration = Duration::from_millis(350);
 
+/// After this long, no missing rank is waited for, however long the peer timeout is.
+const PATIENCE_MAX: Duration = Duration::from_secs(6);
+
 /// How long each rank in the order has to issue the verdict.
 const TURN: Duration = Duration::from_millis(1500);
 
@@ -94,6 +97,7 @@ impl Inquest {
             self.inquired_at.is_some_and(|asked_at| scene.vouched_at(*rank) >= Some(asked_at))
         };
         let is_ripe = missing.is_empty()
+            || lull >= PATIENCE_MAX
             || lull >= PATIENCE && (is_outnumbered || missing.iter().all(is_stopped));
         self.ripe_since = is_ripe.then(|| self.ripe_since.unwrap_or(now));
 

@@ -87,9 +87,14 @@ impl Group {
         self.shrink.begin(expelled, timeout, now);
     }
 
-    pub(crate) fn close(mut self, farewell: Farewell, overlay: &mut Overlay) {
+    pub(crate) fn close(
+        mut self,
+        farewell: Farewell,
+        overlay: &mut Overlay,
+        is_open: impl Fn(u64) -> bool,
+    ) {
         let scene = &mut Scene { roster: &self.roster, overlay };
-        self.shrink.withdraw(scene);
+        self.shrink.withdraw(scene, is_open);
         scene.announce(GroupNews::Left(farewell));
     }
 

@@ -5,7 +5,8 @@
 //! the choice of one that is still in it. It proposes only what keeps a majority.
 //!
 //! Any two majorities share a rank, so any two choices are nested, and no rank of the smaller goes
-//! with the larger. Those that do are too few to go on, so at most one group lives.
+//! with the larger. Those that do are too few to go on, so at most one group lives. A rank that
+//! hears of a choice without it gives up, even if deaths have since left it a majority.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -16,8 +17,10 @@ use super::Scene;
 use crate::news::GroupNews;
 use crate::{Farewell, GroupReport, Loss, Pace};
 
-/// Beyond the peer timeout, the least that a late rank is waited for. A partition shows by then.
-const MARGIN: Duration = Duration::from_secs(1);
+/// The least that a late rank is waited for, however short the timeout.
+const WAIT_MIN: Duration = Duration::from_secs(5);
+
+const WARNING_DELAY: Duration = Duration::from_secs(30);
 
 /// The ranks to leave out.
 type Proposal = BTreeSet<usize>;
@@ -56,16 +59,21 @@ pub enum Shortfall {
 pub(super) struct Shrink {
     votes: BTreeMap<usize, Vote>,
     own: Option<Own>,
+    /// The group that this rank has chosen.
+    heir: Option<Survivors>,
 }
 
 /// This rank's part, while it is under way.
 struct Own {
+    /// The ranks that a timeout named.
+    expelled: Proposal,
     excluded: Proposal,
     /// All that it has proposed, the last of which stands.
     proposals: Vec<Proposal>,
     proposed_at: Instant,
     inquired_at: Instant,
     timeout: Duration,
+    has_warned: bool,
 }
 
 impl Shrink {
@@ -74,8 +82,16 @@ impl Shrink {
     }
 
     pub(super) fn begin(&mut self, expelled: Vec<usize>, timeout: Duration, now: Instant) {
-        let (excluded, proposals) = (expelled.into_iter().collect(), Vec::new());
-        self.own = Some(Own { excluded, proposals, proposed_at: now, inquired_at: now, timeout });
+        let expelled = Proposal::from_iter(expelled);
+        self.own = Some(Own {
+            excluded: expelled.clone(),
+            expelled,
+            proposals: Vec::new(),
+            proposed_at: now,
+            inquired_at: now,
+            timeout,
+            has_warned: false,
+        });
     }
 
     pub(super) fn hear(&mut self, rank: usize, vote: Vote) {
@@ -84,8 +100,13 @@ impl Shrink {
         }
     }
 
-    pub(super) fn withdraw(&mut self, scene: &mut Scene) {
+    /// `is_open` tells whether this rank has a group open. Its owner may have given up too late
+    /// to stop a choice.
+    pub(super) fn withdraw(&mut self, scene: &mut Scene, is_open: impl Fn(u64) -> bool) {
         self.conclude(Vote::Withdrawn, scene);
+        if let Some(heir) = self.heir.take().filter(|heir| !is_open(heir.id)) {
+            decline(heir, false, scene);
+        }
     }
 
     pub(super) fn review(
@@ -98,6 +119,7 @@ impl Shrink {
         let Some(outcome) = self.decide(scene, pace, awake_since, now) else { return };
         self.conclude(outcome.clone().map_or(Vote::Withdrawn, Vote::Chosen), scene);
         let outcome = outcome.map(|chosen| survivors(scene, &chosen));
+        self.heir = outcome.clone().ok();
         scene.report(GroupReport::Shrunk(outcome));
     }
 
@@ -122,7 +144,10 @@ impl Shrink {
             }
         }
         let others = (0..scene.size()).filter(|&rank| rank != me);
-        let agrees = |rank: &usize, proposal: Option<&Proposal>| matches!(votes.get(rank), Some(Vote::Proposed(theirs)) if Some(theirs) == proposal);
+        let agrees = |rank: &usize, proposal: Option<&Proposal>| match votes.get(rank) {
+            Some(Vote::Proposed(theirs)) => Some(theirs) == proposal,
+            _ => false,
+        };
         own.excluded.extend(others.clone().filter(|&rank| !scene.is_there(rank)));
         for (rank, vote) in votes {
             match vote {
@@ -132,16 +157,14 @@ impl Shrink {
             }
         }
         let waited = now.saturating_duration_since(own.proposed_at.max(awake_since));
-        if own.proposals.last() == Some(&own.excluded)
-            && waited >= own.timeout.max(pace.timeout() + MARGIN)
-        {
+        if own.proposals.last() == Some(&own.excluded) && waited >= own.timeout.max(WAIT_MIN) {
             own.excluded.extend(others.clone().filter(|rank| !agrees(rank, own.proposals.last())));
         }
         if own.excluded.contains(&me) {
             return Some(Err(Shortfall::Expelled));
         }
         if own.proposals.last() != Some(&own.excluded) {
-            if let Err(shortfall) = check_majority(&own.excluded, votes, scene) {
+            if let Err(shortfall) = check_majority(own, votes, scene) {
                 return Some(Err(shortfall));
             }
             scene.announce(GroupNews::Vote(Vote::Proposed(own.excluded.clone())));
@@ -156,6 +179,9 @@ impl Shrink {
             own.inquired_at = now;
             awaited.iter().for_each(|&rank| scene.inquire(rank, now));
         }
+        if waited >= WARNING_DELAY && !std::mem::replace(&mut own.has_warned, true) {
+            scene.report(GroupReport::Latecomers(awaited.clone()));
+        }
         awaited.is_empty().then(|| Ok(own.excluded.clone()))
     }
 
@@ -163,11 +189,9 @@ impl Shrink {
         let Some(own) = self.own.take() else { return };
         // Ranks beyond reach may have chosen another of its proposals, and wait for it there.
         for proposal in &own.proposals {
-            let Survivors { id, ranks } = survivors(scene, proposal);
-            if !matches!(&vote, Vote::Chosen(chosen) if chosen == proposal) {
-                let rank = ranks.partition_point(|&rank| rank < scene.rank());
-                scene.overlay.announce(id, rank, GroupNews::Vote(Vote::Withdrawn));
-                scene.overlay.announce(id, rank, GroupNews::Left(Farewell::default()));
+            match &vote {
+                Vote::Chosen(chosen) if chosen == proposal => {}
+                vote => decline(survivors(scene, proposal), matches!(vote, Vote::Chosen(_)), scene),
             }
         }
         scene.announce(GroupNews::Vote(vote));
@@ -188,16 +212,27 @@ impl Vote {
     }
 }
 
+/// Tells a group's ranks that this one will never come. If it goes on in another, they may not.
+fn decline(Survivors { id, ranks }: Survivors, goes_on: bool, scene: &mut Scene) {
+    let rank = ranks.partition_point(|&rank| rank < scene.rank());
+    let others = (0..ranks.len()).filter(|&other| other != rank);
+    let vote = if goes_on { Vote::Chosen(others.collect()) } else { Vote::Withdrawn };
+    scene.overlay.announce(id, rank, GroupNews::Vote(vote));
+    scene.overlay.announce(id, rank, GroupNews::Left(Farewell::default()));
+}
+
 /// Ranks that can't be in any other group are discounted. A tie goes to the lowest rank.
 fn check_majority(
-    excluded: &Proposal,
+    Own { expelled, excluded, .. }: &Own,
     votes: &BTreeMap<usize, Vote>,
     scene: &Scene,
 ) -> Result<(), Shortfall> {
     let is_discounted = |rank: usize| match scene.loss(rank) {
         Some(Loss::Dead | Loss::Ended) => true,
+        // It may have left on being refused, and how soon it was must not decide for the rest.
+        Some(Loss::Gone) => !expelled.contains(&rank) || !votes.contains_key(&rank),
         // A rank that has voted leaves this group whether or not it goes on in another.
-        loss => (loss == Some(Loss::Gone) || scene.has_left(rank)) && !votes.contains_key(&rank),
+        _ => scene.has_left(rank) && !votes.contains_key(&rank),
     };
     let others: Vec<usize> =
         excluded.iter().copied().filter(|&rank| !is_discounted(rank)).collect();

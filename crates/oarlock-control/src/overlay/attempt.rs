@@ -15,6 +15,9 @@ const PAUSE_MAX: Duration = Duration::from_secs(1);
 /// How long a dial may go unanswered. The system's own retries come ever more rarely.
 const DIAL_LIMIT: Duration = Duration::from_millis(1500);
 
+/// A call that is taken and then soon ended was turned away.
+const HELD_MIN: Duration = Duration::from_millis(100);
+
 pub(super) struct Attempt {
     pub(super) began_at: Instant,
     /// When a kernel was last seen to hold one of the calls.
@@ -30,6 +33,8 @@ struct Dial {
     line: Option<LineId>,
     /// When it is due, or was made.
     at: Instant,
+    /// If so it may have been chosen, and carry data, so it must be read to its end.
+    is_open: bool,
     failure: Option<Hangup>,
 }
 
@@ -39,8 +44,13 @@ impl Attempt {
         start: Instant,
         plan: impl Iterator<Item = (SocketAddr, Duration)>,
     ) -> Attempt {
-        let dial =
-            |(address, delay)| Dial { address, line: None, at: start + delay, failure: None };
+        let dial = |(address, delay)| Dial {
+            address,
+            line: None,
+            at: start + delay,
+            is_open: false,
+            failure: None,
+        };
         Attempt {
             began_at: start,
             connected_at: None,
@@ -55,19 +65,25 @@ impl Attempt {
         let retry_at = self.retry_at(now);
         for dial in &mut self.dials {
             let pulse = dial.line.and_then(|line| lines.pulse(line));
+            let is_spent = now >= dial.at + DIAL_LIMIT && (pulse.is_some() || !dial.is_open);
             if pulse.is_some_and(|pulse| !pulse.is_overdue) {
-                self.connected_at = Some(now);
-            } else if let Some(line) = dial.line.take_if(|_| now >= dial.at + DIAL_LIMIT) {
+                self.connected_at =
+                    self.connected_at.max((now >= dial.at + HELD_MIN).then_some(now));
+            } else if let Some(line) = dial.line.take_if(|_| is_spent) {
                 lines.reset(line);
                 dial.failure = None;
             }
             if dial.line.is_none() && now >= dial.at {
                 match lines.dial(dial.address) {
-                    Ok(line) => (dial.line, dial.at) = (Some(line), now),
+                    Ok(line) => (dial.line, dial.at, dial.is_open) = (Some(line), now, false),
                     Err(error) => (dial.at, dial.failure) = (retry_at, Some(error.into())),
                 }
             }
         }
+    }
+
+    pub(super) fn handle_opened(&mut self, line: LineId) {
+        self.dials.iter_mut().for_each(|dial| dial.is_open |= dial.line == Some(line));
     }
 
     pub(super) fn handle_closed(&mut self, line: LineId, hangup: Hangup, now: Instant) {

@@ -110,6 +110,7 @@ impl Dialer {
 
     pub(super) fn handle_opened(&mut self, line: LineId, lines: &mut impl Lines<Message>) {
         if let Some(goal) = self.dialed_for(line) {
+            self.attempts.entry(goal).and_modify(|attempt| attempt.handle_opened(line));
             lines.send([line], &self.hello(goal));
         }
     }
@@ -218,7 +219,7 @@ impl Dialer {
         self.rounds.get(&goal).copied().unwrap_or(0)
     }
 
-    fn is_spent(&self, goal: Goal) -> bool {
+    pub(super) fn is_spent(&self, goal: Goal) -> bool {
         matches!(goal.1, Purpose::Data { .. }) && self.round(goal) > 0
     }
 

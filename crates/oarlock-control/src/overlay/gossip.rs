@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use crate::news::{News, Notice};
+use crate::group::Vote;
+use crate::news::{GroupNews, News, Notice};
 
 /// How many notices are kept for groups and lines that open later: enough for a failure and the
 /// shrinking after it.
@@ -16,7 +17,11 @@ pub(super) struct Gossip {
     member: usize,
     notices_made: u64,
     seen: BTreeMap<usize, Serials>,
+    /// For each group, a choice of survivors. A rank that was away must hear of it however late.
+    choices: VecDeque<Notice>,
     recent: VecDeque<Notice>,
+    /// Apart from the rest, which a healthy job's many stalls would push out.
+    stalls: VecDeque<Notice>,
     recent_max: usize,
     untold: Vec<Notice>,
 }
@@ -30,9 +35,9 @@ struct Serials {
 
 impl Gossip {
     pub(super) fn new(member: usize, size: usize) -> Gossip {
-        let (seen, recent, untold) = Default::default();
+        let (seen, choices, recent, stalls, untold) = Default::default();
         let recent_max = RECENT_MIN.max(RECENT_PER_MEMBER * size);
-        Gossip { member, notices_made: 0, seen, recent, recent_max, untold }
+        Gossip { member, notices_made: 0, seen, choices, recent, stalls, recent_max, untold }
     }
 
     pub(super) fn announce(&mut self, news: News) {
@@ -51,7 +56,14 @@ impl Gossip {
     }
 
     pub(super) fn recent(&self) -> impl Iterator<Item = &Notice> {
-        self.recent.iter()
+        let is_old = |it: &&Notice| {
+            self.recent.iter().all(|other| (other.origin, other.serial) != (it.origin, it.serial))
+        };
+        self.choices.iter().filter(is_old).chain(&self.stalls).chain(&self.recent)
+    }
+
+    pub(super) fn has_untold(&self) -> bool {
+        !self.untold.is_empty()
     }
 
     pub(super) fn take_untold(&mut self) -> Vec<Notice> {
@@ -59,11 +71,25 @@ impl Gossip {
     }
 
     fn keep(&mut self, notice: Notice) {
-        if self.recent.len() == self.recent_max {
-            self.recent.pop_front();
+        let keep = |queue: &mut VecDeque<Notice>| {
+            queue.drain(..usize::from(queue.len() == self.recent_max));
+            queue.push_back(notice.clone());
+        };
+        let is_stall = matches!(notice.news, News::Group { news: GroupNews::Stalled { .. }, .. });
+        keep(if is_stall { &mut self.stalls } else { &mut self.recent });
+        if let Some(id) = choice_in(&notice)
+            && self.choices.iter().all(|other| choice_in(other) != Some(id))
+        {
+            keep(&mut self.choices);
         }
-        self.recent.push_back(notice.clone());
         self.untold.push(notice);
+    }
+}
+
+fn choice_in(notice: &Notice) -> Option<u64> {
+    match notice.news {
+        News::Group { id, news: GroupNews::Vote(Vote::Chosen(_)), .. } => Some(id),
+        _ => None,
     }
 }
 

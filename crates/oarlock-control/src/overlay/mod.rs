@@ -43,6 +43,10 @@ const INQUIRY_DELAY: Duration = Duration::from_millis(500);
 /// It makes no such call while this many of its neighbours are unconnected.
 const UNCONNECTED_MAX: usize = 32;
 
+/// When all ranks speak at once, each gathers the news for this long before it passes more on.
+const BATCH_PER_MEMBER: Duration = Duration::from_micros(300);
+const BATCH_MAX: Duration = Duration::from_millis(40);
+
 pub(crate) struct Overlay {
     member: usize,
     size: usize,
@@ -55,6 +59,7 @@ pub(crate) struct Overlay {
     inquiries: BTreeSet<usize>,
     pub(crate) roll: Roll,
     gossip: Gossip,
+    may_spread_at: Instant,
     /// Before all ranks have joined, and once this one is leaving, it accuses nobody.
     pub(crate) is_on_duty: bool,
     /// Whether a line or an attempt has changed since the last tick.
@@ -87,6 +92,7 @@ impl Overlay {
             inquiries: BTreeSet::new(),
             roll: Roll::default(),
             gossip: Gossip::new(member, size),
+            may_spread_at: now,
             is_on_duty: false,
             is_stirred: false,
             reports: VecDeque::new(),
@@ -142,12 +148,13 @@ impl Overlay {
     ) -> Vec<Notice> {
         match event {
             Event::Opened(line) => self.dialer.handle_opened(line, lines),
-            Event::Message(line, Message(said)) => match (self.watch_with(line).is_some(), said) {
-                (true, Said::News { notices, standings }) => {
+            Event::Message(line, Message(said)) => match (self.watch_with(line), said) {
+                (Some(watch), Said::News { notices, standings }) => {
+                    watch.has_had_news = true;
                     return self.hear(notices, standings, now);
                 }
-                (true, _) => {}
-                (false, said) => self.dialer.handle_message(line, said, lines, now),
+                (Some(_), _) => {}
+                (None, said) => self.dialer.handle_message(line, said, lines, now),
             },
             Event::Closed(line, hangup) => match self.watch_with(line) {
                 Some(watch) => watch.handle_closed(line, &hangup, now),
@@ -197,13 +204,23 @@ impl Overlay {
         self.put_chosen_to_use(lines, now);
     }
 
-    /// Passes on what is new, in one message.
-    pub(crate) fn spread(&mut self, lines: &mut impl Lines<Message>) {
-        let (notices, standings) = (self.gossip.take_untold(), self.roll.take_untold());
-        if !notices.is_empty() || !standings.is_empty() {
-            let all = self.watches.values().filter_map(Watch::news_line);
-            lines.send(all, &Message(Said::News { notices, standings }));
+    /// Passes on what is new, in one message. Returns when to call again, if that must wait.
+    pub(crate) fn spread(
+        &mut self,
+        lines: &mut impl Lines<Message>,
+        now: Instant,
+    ) -> Option<Instant> {
+        if !self.gossip.has_untold() && !self.roll.has_untold() {
+            return None;
         }
+        if self.is_on_duty && now < self.may_spread_at {
+            return Some(self.may_spread_at);
+        }
+        let (notices, standings) = (self.gossip.take_untold(), self.roll.take_untold());
+        let all = self.watches.values().filter_map(Watch::news_line);
+        lines.send(all, &Message(Said::News { notices, standings }));
+        self.may_spread_at = now + BATCH_MAX.min(BATCH_PER_MEMBER * self.size as u32);
+        None
     }
 
     fn hear(
@@ -222,6 +239,9 @@ impl Overlay {
                 News::CallMe { member, purpose } if member == self.member => {
                     self.call_back((notice.origin, purpose), now)
                 }
+                News::NoCall { member, era } if member == self.member => {
+                    self.expect_no_call((notice.origin, Purpose::Data { era }), now)
+                }
                 _ => {}
             }
         }
@@ -230,12 +250,20 @@ impl Overlay {
 
     fn call_back(&mut self, goal @ (peer, purpose): Goal, now: Instant) {
         self.is_stirred = true;
-        if let Purpose::Data { .. } = purpose {
-            self.dialer.want(goal, now);
-            self.dialer.attempts.entry(goal).and_modify(|it| it.peer_asked_at = Some(now));
-        } else {
-            self.watch(peer, now);
+        match purpose {
+            Purpose::Data { era } if self.dialer.is_spent(goal) => {
+                self.gossip.announce(News::NoCall { member: peer, era })
+            }
+            Purpose::Data { .. } => {
+                self.dialer.want(goal, now);
+                self.expect_no_call(goal, now);
+            }
+            Purpose::News | Purpose::Pulse => _ = self.watch(peer, now),
         }
+    }
+
+    fn expect_no_call(&mut self, goal: Goal, now: Instant) {
+        self.dialer.attempts.entry(goal).and_modify(|attempt| attempt.peer_asked_at = Some(now));
     }
 
     fn put_chosen_to_use(&mut self, lines: &mut impl Lines<Message>, now: Instant) {

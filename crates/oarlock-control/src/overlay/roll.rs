@@ -38,7 +38,7 @@ pub enum Loss {
     Absent,
     /// Its host has not answered for the peer timeout.
     Silent,
-    /// As `Absent`, but seen from its own host, where no firewall can be the cause.
+    /// As `Absent`, but no firewall can be the cause.
     Ended,
     /// Its process ended without a word.
     Dead,

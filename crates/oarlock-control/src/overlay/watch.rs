@@ -28,7 +28,8 @@ pub(super) struct Watch {
     lines: [Option<LineId>; 2],
     dial_from: Instant,
     heard_at: Option<Instant>,
-    was_connected: bool,
+    /// If so the neighbour has the lines in use, and would say on them that it is leaving.
+    pub(super) has_had_news: bool,
     /// When a line was closed in the plain way, if none has been made since.
     closed_at: Option<Instant>,
 }
@@ -36,7 +37,7 @@ pub(super) struct Watch {
 impl Watch {
     pub(super) fn new(member: usize, dial_from: Instant) -> Watch {
         let lines = [None; 2];
-        Watch { member, lines, dial_from, heard_at: None, was_connected: false, closed_at: None }
+        Watch { member, lines, dial_from, heard_at: None, has_had_news: false, closed_at: None }
     }
 
     pub(super) fn news_line(&self) -> Option<LineId> {
@@ -62,7 +63,7 @@ impl Watch {
         line: LineId,
         now: Instant,
     ) -> Option<LineId> {
-        (self.heard_at, self.was_connected, self.closed_at) = (Some(now), true, None);
+        (self.heard_at, self.closed_at) = (Some(now), None);
         self.lines[usize::from(purpose == Purpose::Pulse)].replace(line)
     }
 
@@ -109,7 +110,8 @@ impl Watch {
 
         if let Some(closed_at) = self.closed_at.filter(|_| is_out_of_touch) {
             if is_refused || has_passed(RETURN_LIMIT, closed_at) {
-                it.roll.raise(member, Standing::Dead, now);
+                let end = if self.has_had_news { Standing::Dead } else { Standing::Ended };
+                it.roll.raise(member, end, now);
             }
         } else if doubted_since
             .is_some_and(|since| self.heard_at.is_some_and(|at| at + KERNEL_TICK > since))
@@ -117,7 +119,7 @@ impl Watch {
             it.roll.vouch(member, now);
         } else if is_refused && it.dialer.is_beside(member) {
             it.roll.raise(member, Standing::Ended, now);
-        } else if is_refused && !self.was_connected && vouched_at < Some(self.dial_from) {
+        } else if is_refused && !self.has_had_news && vouched_at < Some(self.dial_from) {
             if has_passed(CALL_BACK_LIMIT, self.dial_from) {
                 it.roll.doubt(member, Doubt::Absent, now);
             }

@@ -25,6 +25,7 @@ pub fn check(run: &Scenario) -> Outcome {
 }
 
 fn accusations_are_true(run: &Scenario) -> Outcome {
+    let is_only_leaving = run.incidents.iter().all(|it| matches!(it.fault, Fault::Leave(_)));
     for (witness, at, record) in records(run) {
         let has_ended = |member: usize| {
             has_left(run, member, at)
@@ -32,6 +33,8 @@ fn accusations_are_true(run: &Scenario) -> Outcome {
         };
         let is_lost = |member: &usize| has_ended(*member) || was_apart(run, [witness, *member], at);
         let is_true = match record {
+            // With no other fault, nobody takes a rank that leaves for one that died.
+            Record::Lost(_, Loss::Dead | Loss::Silent) if is_only_leaving => false,
             Record::Lost(member, loss) if loss.is_proven() => has_ended(*member),
             Record::Lost(member, Loss::Silent | Loss::Absent) => is_lost(member),
             Record::Verdict { kind, culprits, .. } => culprits.iter().all(|member| match kind {
@@ -50,7 +53,10 @@ fn accusations_are_true(run: &Scenario) -> Outcome {
                 ErrorKind::Aborted => {
                     befell(run, at, |it| matches!(it, Fault::Abort(rank) if rank == member))
                 }
-                _ => was_apart(run, [culprits[0], culprits[1]], at),
+                _ => {
+                    was_apart(run, [culprits[0], culprits[1]], at)
+                        || was_cut(run, [culprits[0], culprits[1]])
+                }
             }),
             Record::JoinFailed(..) => run.incidents.iter().any(|it| it.from <= at),
             _ => true,
@@ -62,13 +68,15 @@ fn accusations_are_true(run: &Scenario) -> Outcome {
     Ok(())
 }
 
-/// Ranks blame the same, unless a partition had them each decide alone, or one of them was stopped
+/// Survivors blame the same, unless the sides of a partition decided alone, or one of them was stopped
 /// and then found that it could not go on with the other.
 fn survivors_agree(run: &Scenario) -> Outcome {
     let verdicts = records(run).filter_map(|(rank, at, record)| match record {
         Record::Verdict { id, .. } => Some((rank, at, id, record)),
         _ => None,
     });
+    let was_killed =
+        |rank| befell(run, run.network.now, |it| matches!(it, Fault::Kill(it) if *it == rank));
     let verdicts = Vec::from_iter(verdicts);
     for (a, a_at, a_id, a_verdict) in &verdicts {
         for (b, b_at, _, b_verdict) in verdicts.iter().filter(|it| it.2 == *a_id) {
@@ -78,9 +86,17 @@ fn survivors_agree(run: &Scenario) -> Outcome {
                 at,
                 |it| matches!(it, Fault::Freeze { rank, .. } if rank == a || rank == b),
             );
+            // After a partition has healed, a rank may hear first from either side.
+            let holders =
+                |verdict| verdicts.iter().filter(move |it| it.3 == verdict).map(|it| it.0);
+            let is_of_two_sides = a_verdict != b_verdict
+                && holders(*a_verdict)
+                    .any(|x| holders(*b_verdict).any(|y| was_apart(run, [x, y], at)));
             let have_parted = gave_up(run, *a) || gave_up(run, *b);
             if a_verdict != b_verdict
-                && !was_apart(run, [*a, *b], at)
+                && !was_killed(*a)
+                && !was_killed(*b)
+                && !is_of_two_sides
                 && !(was_stopped && have_parted)
             {
                 return Err(format!("ranks {a} and {b} disagree: {a_verdict:?}, {b_verdict:?}"));
@@ -116,6 +132,8 @@ fn one_group_lives(run: &Scenario) -> Outcome {
 fn the_unharmed_go_on(run: &Scenario) -> Outcome {
     let is_mild = |it: &Incident| match it.fault {
         Fault::Freeze { lasts, .. } => !lasts,
+        // Nobody may hear of a rank that leaves after all its neighbours.
+        Fault::Leave(ref ranks) => ranks.len() <= 2,
         Fault::Partition { .. } => it.until - it.from <= BRIEF && run.incidents.len() == 1,
         Fault::Cut { .. } | Fault::Reset(_) => run.incidents.len() == 1,
         _ => true,
@@ -159,12 +177,22 @@ fn befell(run: &Scenario, by: Instant, is_it: impl Fn(&Fault) -> bool) -> bool {
 }
 
 fn has_left(run: &Scenario, member: usize, by: Instant) -> bool {
-    let is_end = |record: &Record| matches!(record, Record::GaveUp(_) | Record::JoinFailed(..));
+    let is_end = |record: &Record| {
+        matches!(record, Record::GaveUp(_) | Record::JoinFailed(..) | Record::Done)
+    };
     run.processes[member].records.iter().any(|(at, record)| *at <= by && is_end(record))
 }
 
 fn gave_up(run: &Scenario, member: usize) -> bool {
     has_left(run, member, run.network.now)
+}
+
+fn was_cut(run: &Scenario, members: [usize; 2]) -> bool {
+    let ends = members.map(|member| run.network.hosts[member]);
+    run.incidents.iter().any(|it| {
+        let is_between = matches!(it.fault, Fault::Cut { hosts, .. } if hosts == ends || hosts == [ends[1], ends[0]]);
+        is_between && it.until - it.from > BRIEF
+    })
 }
 
 /// Whether two members were ever out of each other's reach for more than a moment.

@@ -37,7 +37,8 @@ fn no_seed_hangs_disagrees_or_accuses_falsely() {
     let mut tally: BTreeMap<&str, usize> = BTreeMap::new();
     results.iter().flatten().flatten().for_each(|ending| *tally.entry(ending).or_default() += 1);
     println!("{tally:?}");
-    let endings = ["Aborted", "JoinFailed", "PeerLost", "Timeout", "GaveUp", "shrunk"];
+    let endings =
+        ["Aborted", "JoinFailed", "LinkFailed", "PeerLost", "Timeout", "GaveUp", "shrunk"];
     assert!(chosen.is_some() || endings.iter().all(|it| tally.get(it) > Some(&100)), "{tally:?}");
 }
 

@@ -28,12 +28,15 @@ pub enum Record {
     Lost(usize, Loss),
     Verdict { id: u64, kind: ErrorKind, culprits: Vec<usize> },
     GaveUp(String),
+    Done,
     Exited,
 }
 
 pub struct Process {
     member: usize,
     pub due_at: Instant,
+    /// When its work is done.
+    pub done_at: Option<Instant>,
     pub is_frozen: bool,
     pub has_ended: bool,
     pub records: Vec<(Instant, Record)>,
@@ -63,6 +66,7 @@ impl Process {
         Process {
             member,
             due_at: start,
+            done_at: None,
             is_frozen: false,
             has_ended: false,
             records: Vec::new(),
@@ -80,6 +84,13 @@ impl Process {
     pub fn kill(&mut self, network: &mut Network) {
         self.has_ended = true;
         network.close(self.member, false);
+    }
+
+    /// Makes a call that needs a new link to a member.
+    pub fn call(&mut self, peer: usize, now: Instant) {
+        if let (Some(group), Some(node)) = (&self.group, &mut self.node) {
+            node.connect(peer, group.id, now);
+        }
     }
 
     pub fn run(&mut self, network: &mut Network) {
@@ -163,6 +174,11 @@ impl Process {
     /// What a caller does whose collective needs all ranks.
     fn work(&mut self, now: Instant) {
         let (Some(group), Some(node)) = (&mut self.group, &mut self.node) else { return };
+        if self.done_at.is_some_and(|at| now >= at) {
+            node.close(group.id, Farewell::default());
+            self.records.push((now, Record::Done));
+            return self.leave(now);
+        }
         if let Some((_, expelled)) = group.shrink.take_if(|(at, _)| now >= *at) {
             node.shrink(group.id, expelled, TIMEOUT, now);
         }
@@ -194,6 +210,16 @@ impl Process {
                     self.take_group_report(report, network);
                     self.due_at = now;
                 }
+                Report::Wire { peer, era, line: Err(_) } => {
+                    if let Some(group) = self.group.as_mut().filter(|group| group.id == era) {
+                        let is_end =
+                            |rank: &usize| [self.member, peer].contains(&group.members[*rank]);
+                        let ends = Vec::from_iter((0..group.members.len()).filter(is_end));
+                        if ends.len() == 2 {
+                            group.claim.get_or_insert((now, ErrorKind::LinkFailed, ends));
+                        }
+                    }
+                }
                 _ => {}
             }
         }
@@ -204,7 +230,7 @@ impl Process {
         let group = self.group.as_mut().unwrap();
         let (id, members) = (group.id, Arc::clone(&group.members));
         match report {
-            GroupReport::Stalled { .. } => {}
+            GroupReport::Stalled { .. } | GroupReport::Latecomers(_) => {}
             GroupReport::Left { rank, .. } => {
                 group.claim.get_or_insert((now, ErrorKind::PeerLost, vec![rank]));
             }
@@ -218,7 +244,6 @@ impl Process {
                 (group.has_failed, group.shrink) = (true, Some((now + pause, expelled)));
             }
             GroupReport::Shrunk(outcome) => {
-                node.close(id, Farewell::default());
                 match outcome {
                     Ok(Survivors { id: child, ranks }) => self.enter(
                         child,
@@ -231,6 +256,7 @@ impl Process {
                         self.leave(now);
                     }
                 }
+                self.node.as_mut().unwrap().close(id, Farewell::default());
             }
         }
     }

@@ -31,13 +31,15 @@ pub enum Fault {
         hosts: Vec<usize>,
         path: Path,
     },
-    /// Between two hosts that a third sees.
+    /// Between two hosts that a third sees, just as a rank on one calls a rank on the other.
     Cut {
         hosts: [usize; 2],
         path: Path,
     },
     Reset(usize),
     Abort(usize),
+    /// These ranks close their group and exit, one after the other.
+    Leave(Vec<usize>),
 }
 
 #[derive(Clone, Debug)]
@@ -145,6 +147,12 @@ impl Scenario {
             let is_new = incident.from == now;
             match &incident.fault {
                 &Fault::Kill(rank) if is_new => self.processes[rank].kill(network),
+                Fault::Leave(ranks) if is_new => {
+                    for &rank in ranks {
+                        let pause = Duration::from_millis(network.random.u64(..200));
+                        self.processes[rank].done_at = Some(now + pause);
+                    }
+                }
                 &Fault::Reset(rank) if is_new => network.disturb(rank),
                 &Fault::Abort(rank) if is_new => {
                     claim(&mut self.processes[rank], now, ErrorKind::Aborted, rank)
@@ -163,7 +171,14 @@ impl Scenario {
                         hosts.iter().for_each(|&host| sever(network, [host, other], *path));
                     }
                 }
-                Fault::Cut { hosts, path } => sever(network, *hosts, *path),
+                Fault::Cut { hosts, path } => {
+                    sever(network, *hosts, *path);
+                    let [a, b] =
+                        hosts.map(|host| network.hosts.iter().position(|&it| it == host).unwrap());
+                    if is_new {
+                        self.processes[a].call(b, now);
+                    }
+                }
                 _ => {}
             }
         }
@@ -179,7 +194,7 @@ fn draw(random: &mut Rng, size: usize, hosts: usize) -> (Fault, u64) {
     let outages_ms =
         [random.u64(1..=BRIEF.as_millis() as u64), random.u64(1000..8000), FOR_EVER_MS];
     let outage_ms = random.choice(outages_ms).unwrap();
-    match random.u8(..12) {
+    match random.u8(..13) {
         0..3 if hosts > 1 => {
             (Fault::Partition { hosts: order[..random.usize(1..hosts)].to_vec(), path }, outage_ms)
         }
@@ -188,6 +203,7 @@ fn draw(random: &mut Rng, size: usize, hosts: usize) -> (Fault, u64) {
         6 => (Fault::Freeze { rank, lasts: true }, random.u64(8000..12000)),
         7 => (Fault::Reset(rank), 1),
         8 => (Fault::Abort(rank), 1),
+        9 => (Fault::Leave((0..size).filter(|_| random.u8(..4) > 0).collect()), 1),
         _ => (Fault::Kill(rank), 1),
     }
 }

@@ -217,9 +217,9 @@ impl Arena {
         }
     }
 
-    /// The last rank to leave gives the memory back.
-    pub(crate) fn leave(self) {
-        self.slots.leave(self.host.file());
+    /// The last rank to leave that is not `dead` gives the memory back.
+    pub(crate) fn leave(self, dead: &[usize]) {
+        self.slots.leave(self.host.file(), dead);
     }
 }
 

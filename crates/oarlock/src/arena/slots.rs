@@ -1,7 +1,7 @@
 //! Where things lie in an arena.
 
 use std::io;
-use std::sync::atomic::Ordering::AcqRel;
+use std::sync::atomic::Ordering::SeqCst;
 
 use oarlock_sys::{MAP_ALIGN, Mapping, SharedFile, Span};
 
@@ -151,9 +151,13 @@ impl Slots {
         self.abandoned().is_set()
     }
 
-    pub(super) fn leave(self, file: &SharedFile) {
-        let [_, leavers] = self.mapping.words(0);
-        if leavers.fetch_add(1, AcqRel) + 1 == self.size as u64 {
+    /// Marks this rank, and those that are dead, as gone. The last to go frees the memory.
+    pub(super) fn leave(self, file: &SharedFile, dead: &[usize]) {
+        let mark = |rank: usize| (&self.mapping.words::<1>(8 + rank / 64 * 8)[0], 1 << (rank % 64));
+        for (word, bit) in dead.iter().chain([&self.rank]).map(|&rank| mark(rank)) {
+            word.fetch_or(bit, SeqCst);
+        }
+        if (0..self.size).map(mark).all(|(word, bit)| word.load(SeqCst) & bit != 0) {
             file.release(self.offset, Slots::bytes(self.size));
         }
     }

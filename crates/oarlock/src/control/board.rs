@@ -20,6 +20,8 @@ pub(crate) struct Board {
     /// The first cause.
     pub(crate) failure: OnceLock<Error>,
     pub(crate) survivors: OnceLock<Result<Survivors, Shortfall>>,
+    /// The ranks for which a shrink has long been waiting.
+    pub(crate) latecomers: OnceLock<Vec<usize>>,
     pub(crate) bulletin: Mutex<Bulletin>,
     pub(crate) journal: Journal,
 }
@@ -47,8 +49,8 @@ impl Board {
         members: Arc<[usize]>,
         everyone: Arc<[Member]>,
     ) -> Board {
-        let (failure, survivors, bulletin, journal) = Default::default();
-        Board { id, rank, members, everyone, failure, survivors, bulletin, journal }
+        let (failure, survivors, latecomers, bulletin, journal) = Default::default();
+        Board { id, rank, members, everyone, failure, survivors, latecomers, bulletin, journal }
     }
 
     /// "rank 2 (host node1, pid 4711) and rank 3 (host node1, pid 4712)"
@@ -60,6 +62,7 @@ impl Board {
         match report {
             GroupReport::Verdict(verdict) => _ = self.failure.set(wording::explain(verdict, self)),
             GroupReport::Shrunk(outcome) => _ = self.survivors.set(outcome.clone()),
+            GroupReport::Latecomers(ranks) => _ = self.latecomers.set(ranks.clone()),
             GroupReport::Left { rank, farewell } => {
                 lock(&self.bulletin).farewells.insert(*rank, farewell.clone());
             }
@@ -83,6 +86,11 @@ impl Board {
 }
 
 impl Bulletin {
+    /// The ranks that will never run again.
+    pub(crate) fn dead(&self) -> Vec<usize> {
+        self.departures.iter().filter(|it| it.loss.is_proven()).map(|it| it.rank).collect()
+    }
+
     /// Whether a rank has left the group, or the job.
     pub(crate) fn is_gone(&self, rank: usize) -> bool {
         self.farewells.contains_key(&rank) || self.departures.iter().any(|it| it.rank == rank)

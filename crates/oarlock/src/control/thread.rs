@@ -13,9 +13,6 @@ use super::{Board, Order};
 use crate::job::Eras;
 use crate::log;
 
-/// How long stopping waits for the last news to be delivered.
-const FLUSH_LIMIT: Duration = Duration::from_secs(1);
-
 /// The most events between two ticks, however fast they come.
 const EVENTS_MAX: usize = 4096;
 
@@ -46,10 +43,7 @@ impl Thread {
                 due_at = Instant::now();
             }
         }
-        let deadline = Instant::now() + FLUSH_LIMIT;
-        while !self.switchboard.is_flushed() && Instant::now() < deadline {
-            self.switchboard.next(Some(Duration::from_millis(1)));
-        }
+        self.switchboard.flush();
     }
 
     pub(super) fn open(&mut self, board: Arc<Board>, now: Instant) {

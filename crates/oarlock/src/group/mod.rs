@@ -23,13 +23,16 @@ pub use pending::{Keep, Pending};
 
 use crate::call::{Call, Checker, Collective, Message};
 use crate::control::Board;
-use crate::job::{FIRST_ERA, Job};
+use crate::job::{FIRST_ERA, Job, is_progress_thread};
 use crate::settings::Settings;
 use crate::shared::Heap;
 use crate::wait::{Look, Progress, Rested, Waiter};
 use crate::{Builder, Error, ErrorKind, Result, join, lock};
 use pending::{Attendance, Ticket};
 use task::{CollectiveTask, MessageTask, Turn};
+
+/// The ranks agree on a cause long before this, unless the control thread has stopped.
+const VERDICT_LIMIT: Duration = Duration::from_secs(30);
 
 /// How long `abort` and Ctrl-C wait to hear whether the group had failed for another cause.
 const ABORT_LIMIT: Duration = Duration::from_millis(600);
@@ -52,8 +55,10 @@ pub(crate) struct Group {
     subgroups: Mutex<HashMap<u64, u64>>,
     is_released: AtomicBool,
     is_closed: AtomicBool,
-    /// Cleared to give a shrink up.
-    is_shrinking: AtomicBool,
+    /// The group on which a shrink of this one is waiting: this one, or a later one.
+    shrinking: Mutex<Option<Weak<Group>>>,
+    /// Whether this rank has asked to stop waiting, since a shrink began.
+    is_given_up: AtomicBool,
 }
 
 impl Group {
@@ -87,7 +92,8 @@ impl Group {
             subgroups: Mutex::default(),
             is_released: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
-            is_shrinking: AtomicBool::new(false),
+            shrinking: Mutex::default(),
+            is_given_up: AtomicBool::new(false),
         }))
     }
 
@@ -219,18 +225,25 @@ impl Group {
     /// Fails the group on all its ranks, and returns the first cause, on which they agree.
     #[cold]
     fn fail(&self, claim: Claim) -> Error {
-        // They have agreed long before, unless the control thread has stopped.
-        self.fail_within(claim, self.party.job.pace.timeout() * 4)
+        self.fail_within(claim, VERDICT_LIMIT)
     }
 
     fn fail_within(&self, claim: Claim, limit: Duration) -> Error {
         let (job, failure, began_at) = (&self.party.job, &self.board.failure, Instant::now());
         if failure.get().is_none() && self.size() > 1 {
             job.control.claim(self.party.id, claim.clone());
-            // It runs no signal handler, since the caller may hold the group's locks.
+            // A signal handler may need the lock on the messages, which this thread may hold.
+            let may_check = !is_progress_thread() && !job.is_within_a_wait();
+            let is_interrupted =
+                || may_check && self.messages.try_lock().is_ok() && job.is_interrupted();
             let mut waiter = Waiter::new(job.host.doorbell(), job.patience, None);
             while failure.get().is_none() && began_at.elapsed() < limit {
-                waiter.rest(Progress::Blocked);
+                if waiter.rest(Progress::Blocked) == Rested::Tick
+                    && limit > ABORT_LIMIT
+                    && is_interrupted()
+                {
+                    break;
+                }
             }
         }
         let Claim { kind, ranks, subject, why, .. } = claim;
@@ -249,7 +262,7 @@ impl Group {
     /// Ends all that is pending, a shrink too.
     #[cold]
     fn give_up_as(&self, deed: &str) {
-        self.is_shrinking.store(false, SeqCst);
+        self.give_up_shrinking(deed);
         self.fail_within(self.own_deed(deed), ABORT_LIMIT);
     }
 
@@ -275,6 +288,7 @@ impl Group {
         if job.generation.is_inherited() {
             return;
         }
+        self.give_up_shrinking("closed the communicator");
         let _ = self.board.failure.set(Error::closed());
         job.host.doorbell().ring(Topics::LOCAL);
         // A second caller returns only when the first has delivered everything.
@@ -287,7 +301,8 @@ impl Group {
         }
         while self.advance_collectives(&mut turn, Look::Quick) != Progress::Blocked {}
         while self.advance_messages(Look::Quick) != Progress::Blocked {}
-        let calls = turn.close();
+        let dead = lock(&self.board.bulletin).dead();
+        let calls = turn.close(&dead);
         self.party.withdraw();
         let farewell = Farewell { calls, frames_sent: self.party.frames_sent() };
         let has_failed = self.check_health() != Err(Error::closed());

@@ -28,10 +28,10 @@ pub(super) struct Turn {
 
 impl Turn {
     /// Frees the memory, and returns how many collectives succeeded.
-    pub(super) fn close(&mut self) -> u64 {
+    pub(super) fn close(&mut self, dead: &[usize]) -> u64 {
         let Turn { calls, arena, .. } = std::mem::take(self);
         if let Some(arena) = arena {
-            arena.leave();
+            arena.leave(dead);
         }
         calls
     }

@@ -31,6 +31,7 @@ const PARENT_GRACE: Duration = Duration::from_secs(1);
 /// waits longer: this long for each [`RANKS_PER_DELAY`] ranks.
 const ANNOUNCE_DELAY: Duration = Duration::from_millis(100);
 const RANKS_PER_DELAY: usize = 64;
+const ANNOUNCE_DELAY_MAX: Duration = Duration::from_millis(500);
 
 const WARNING_DELAY: Duration = Duration::from_secs(30);
 
@@ -112,6 +113,7 @@ impl Vigil {
             ));
         }
         let delay = ANNOUNCE_DELAY * group.size().div_ceil(RANKS_PER_DELAY) as u32;
+        let delay = delay.min(ANNOUNCE_DELAY_MAX);
         if let Subject::Collective { number, fingerprint } = stall.subject
             && !stall.is_in_arena
             && waited >= delay.min(timeout / 2)

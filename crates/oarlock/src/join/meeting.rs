@@ -24,9 +24,6 @@ const NOTICE_PERIOD: Duration = Duration::from_secs(30);
 /// How long another job may hold the address. It may be about to end.
 const OCCUPIED_LIMIT: Duration = Duration::from_secs(3);
 
-/// How long the last words may take to be delivered.
-const FLUSH_LIMIT: Duration = Duration::from_secs(1);
-
 pub(super) struct Meeting<'a> {
     settings: &'a Settings,
     card: &'a Card,
@@ -120,10 +117,8 @@ impl<'a> Meeting<'a> {
                 let _ = self.state.handle(event, &mut self.switchboard, Instant::now());
             }
         }
-        let deadline = Instant::now() + FLUSH_LIMIT;
-        let must_deliver = error.is_some() || self.settings.rank == 0;
-        while must_deliver && !self.switchboard.is_flushed() && Instant::now() < deadline {
-            self.switchboard.next(Some(Duration::from_millis(1)));
+        if error.is_some() || self.settings.rank == 0 {
+            self.switchboard.flush();
         }
     }
 
