@@ -93,12 +93,9 @@ fn survivors_agree(run: &Scenario) -> Outcome {
                 && holders(*a_verdict)
                     .any(|x| holders(*b_verdict).any(|y| was_apart(run, [x, y], at)));
             let have_parted = gave_up(run, *a) || gave_up(run, *b);
-            if a_verdict != b_verdict
-                && !was_killed(*a)
-                && !was_killed(*b)
-                && !is_of_two_sides
-                && !(was_stopped && have_parted)
-            {
+            let may_differ =
+                was_killed(*a) || was_killed(*b) || is_of_two_sides || was_stopped && have_parted;
+            if a_verdict != b_verdict && !may_differ {
                 return Err(format!("ranks {a} and {b} disagree: {a_verdict:?}, {b_verdict:?}"));
             }
         }

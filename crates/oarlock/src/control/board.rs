@@ -1,6 +1,7 @@
 //! Where a group's calls read its news.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
@@ -17,6 +18,8 @@ pub(crate) struct Board {
     pub(super) rank: usize,
     pub(super) members: Arc<[usize]>,
     everyone: Arc<[Member]>,
+    /// Set once this rank has made its statement. A failure follows, so no call may begin.
+    pub(crate) is_doomed: AtomicBool,
     /// The first cause.
     pub(crate) failure: OnceLock<Error>,
     pub(crate) survivors: OnceLock<Result<Survivors, Shortfall>>,
@@ -49,8 +52,19 @@ impl Board {
         members: Arc<[usize]>,
         everyone: Arc<[Member]>,
     ) -> Board {
-        let (failure, survivors, latecomers, bulletin, journal) = Default::default();
-        Board { id, rank, members, everyone, failure, survivors, latecomers, bulletin, journal }
+        let (is_doomed, failure, survivors, latecomers, bulletin, journal) = Default::default();
+        Board {
+            id,
+            rank,
+            members,
+            everyone,
+            is_doomed,
+            failure,
+            survivors,
+            latecomers,
+            bulletin,
+            journal,
+        }
     }
 
     /// "rank 2 (host node1, pid 4711) and rank 3 (host node1, pid 4712)"

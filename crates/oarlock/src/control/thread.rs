@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -54,6 +55,7 @@ impl Thread {
 
     pub(super) fn testify(&mut self, id: u64, claim: Option<Claim>, now: Instant) {
         if let Some(board) = self.boards.get(&id) {
+            board.is_doomed.store(true, Relaxed);
             self.node.testify(id, board.journal.statement(claim), now);
         }
     }

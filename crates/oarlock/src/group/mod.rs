@@ -146,6 +146,9 @@ impl Group {
     #[inline(always)]
     fn admit(&self, dtype: DType, call: Call, checked: &mut Collective) -> Result<Option<Message>> {
         self.check_process()?;
+        if self.board.is_doomed.load(Relaxed) {
+            return Err(self.await_cause());
+        }
         self.check_health()?;
         Checker::check(call, dtype, self.rank(), self.size(), checked)
     }
@@ -226,6 +229,11 @@ impl Group {
     #[cold]
     fn fail(&self, claim: Claim) -> Error {
         self.fail_within(claim, VERDICT_LIMIT)
+    }
+
+    #[cold]
+    fn await_cause(&self) -> Error {
+        self.fail(self.own_deed("heard that the communicator has failed, but not why"))
     }
 
     fn fail_within(&self, claim: Claim, limit: Duration) -> Error {
