@@ -10,6 +10,8 @@
 #![forbid(unsafe_code)]
 
 mod failure;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod group;
 mod meeting;
 mod news;

@@ -6,6 +6,8 @@
 
 mod doorbell;
 mod frame;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod handshake;
 mod host;
 mod inbox;

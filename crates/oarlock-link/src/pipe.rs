@@ -75,11 +75,11 @@ impl Pipe {
         [before, ring.slice(0, len - before.len())]
     }
 
-    fn total_written(&self) -> &AtomicU64 {
+    pub(crate) fn total_written(&self) -> &AtomicU64 {
         &self.mapping.words::<1>(0)[0]
     }
 
-    fn total_read(&self) -> &AtomicU64 {
+    pub(crate) fn total_read(&self) -> &AtomicU64 {
         &self.mapping.words::<1>(LINE_BYTES)[0]
     }
 }

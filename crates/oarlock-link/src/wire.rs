@@ -15,14 +15,14 @@ use crate::{Host, Topics};
 const READ_AHEAD_BYTES: usize = 20 << 10;
 
 /// A stream of bytes each way that never blocks: a count of zero means "later".
-pub struct Wire(Kind);
+pub struct Wire(pub(crate) Kind);
 
-enum Kind {
+pub(crate) enum Kind {
     Shared { outgoing: Pipe, incoming: Pipe, host: Arc<Host>, seat: usize },
     Tcp(Tcp),
 }
 
-struct Tcp {
+pub(crate) struct Tcp {
     socket: Socket,
     ahead: Box<[u8]>,
     unread: Range<usize>,

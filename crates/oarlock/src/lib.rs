@@ -20,6 +20,8 @@ mod call;
 mod communicator;
 mod control;
 mod error;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod group;
 mod job;
 mod join;

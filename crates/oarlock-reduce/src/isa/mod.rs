@@ -48,7 +48,9 @@ struct Set {
 
 impl Set {
     const fn of<I: Isa>(name: &'static str, is_present: fn() -> bool) -> Set {
-        Set { name, is_present, entry: table::entry::<I>, stream: I::stream }
+        // No fuzz target reduces, and instrumenting the kernels takes over a minute.
+        let entry = if cfg!(fuzzing) { |_, _| None } else { table::entry::<I> };
+        Set { name, is_present, entry, stream: I::stream }
     }
 }
 

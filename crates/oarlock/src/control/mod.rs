@@ -3,6 +3,8 @@
 //! It never runs the user's code, so a rank whose other threads are slow or stuck still answers.
 
 mod board;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod journal;
 mod thread;
 mod wording;

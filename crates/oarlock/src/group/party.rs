@@ -27,7 +27,7 @@ pub(crate) struct Party {
 }
 
 impl Party {
-    pub(super) fn new(
+    pub(crate) fn new(
         job: Arc<Job>,
         links: Arc<Links>,
         id: u64,

@@ -7,6 +7,8 @@
 //! 3. They say that their control lines are up. From then on, those watch for deaths.
 
 mod card;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod meeting;
 pub(crate) mod network;
 mod tenancy;

@@ -24,7 +24,7 @@ pub(super) struct Venue<'a> {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Ticket {
+pub(super) struct Ticket {
     /// Tells this meeting from an earlier one, whose ticket may still be in the store.
     nonce: [u8; 16],
     /// For ranks that were given none.

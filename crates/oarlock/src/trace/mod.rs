@@ -11,6 +11,8 @@ mod canvas;
 mod clock;
 mod courier;
 mod file;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod journal;
 mod timeline;
 

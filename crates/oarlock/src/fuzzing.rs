@@ -1,0 +1,14 @@
+//! For the targets in `fuzz/`.
+
+use oarlock_control::words::Identity;
+
+pub use crate::control::fuzzing::Noticeboard;
+use crate::job::Member;
+pub use crate::join::fuzzing::Papers;
+pub use crate::trace::fuzzing::Tracer;
+
+/// A job on one host.
+pub(crate) fn members(size: usize) -> Vec<Member> {
+    let identity = Identity { hostname: String::new(), pid: 0 };
+    (0..size).map(|seat| Member { identity: identity.clone(), host: 0, seat }).collect()
+}

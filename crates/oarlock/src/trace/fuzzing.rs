@@ -1,0 +1,84 @@
+//! For `fuzz/src/bin/trace.rs`.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use oarlock_control::Pace;
+use oarlock_link::Host;
+use oarlock_reduce::DType;
+use oarlock_sys::SharedFile;
+
+use super::courier::Courier;
+use super::journal::{Entry, Event, Form, Page, Subject};
+use super::timeline::Timeline;
+use crate::Error;
+use crate::call::{Fingerprint, Kind};
+use crate::control::Control;
+use crate::fuzzing::members;
+use crate::group::Party;
+use crate::job::{Conduct, Eras, Job};
+
+/// Rank 0's trace, with no thread, clock or file.
+pub struct Tracer {
+    party: Party,
+    courier: Courier,
+    timeline: Timeline,
+    page: Page,
+    calls: u64,
+}
+
+impl Tracer {
+    /// All `size` ranks are on one host.
+    pub fn new(size: usize) -> Tracer {
+        let host = SharedFile::create().and_then(|file| Host::new(file, 0, size));
+        let eras = Arc::new(Eras::new(host.expect("memory can be shared"), 0, &members(size)));
+        let (links, pace) = (Arc::clone(&eras.first), Pace::new(Duration::ZERO));
+        let conduct =
+            Conduct { is_crowded: false, pace, is_reproducible: false, interrupt_check: None };
+        let job = Arc::new(Job::new(0, members(size), eras, Control::default(), conduct));
+        let party = Party::new(Arc::clone(&job), links, 2, 0, (0..size).collect());
+        let timeline = Timeline::new(&party, Duration::from_millis(1));
+        Tracer { party, courier: Courier::new(job), timeline, page: Page::default(), calls: 0 }
+    }
+
+    /// Where the other ranks' pipes are.
+    pub fn host(&self) -> &Arc<Host> {
+        &self.party.job.host
+    }
+
+    /// Begins a collective.
+    pub fn begin(&mut self, is_rooted: bool) {
+        self.calls += 1;
+        let kind = if is_rooted { Kind::Broadcast } else { Kind::Barrier };
+        self.note(Event::Began(Subject {
+            kind,
+            fingerprint: Fingerprint::new(kind, DType::U8, None, 0, 0),
+            bytes: 0,
+            group: self.party.id,
+            members: Arc::clone(&self.party.members),
+            form: Form::Collective { number: self.calls },
+        }));
+    }
+
+    /// Ends the last one.
+    pub fn end(&mut self, has_failed: bool) {
+        self.note(if has_failed { Event::Failed(Error::closed()) } else { Event::Succeeded(None) });
+    }
+
+    /// Lets time pass, and does what the trace's thread does.
+    pub fn tick(&mut self, ns: u32) {
+        let (heard, now) = (self.courier.receive(), self.page.now + i64::from(ns));
+        let page = mem::replace(&mut self.page, Page { now, ..Page::default() });
+        self.timeline.read(page, |peer, arrival| self.courier.queue(peer, arrival));
+        self.courier.send();
+        for (peer, arrivals) in heard {
+            arrivals.iter().for_each(|arrival| self.timeline.hear(peer, arrival));
+        }
+        self.timeline.draw(now);
+    }
+
+    fn note(&mut self, event: Event) {
+        self.page.entries.push(Entry { call: self.calls, at: self.page.now, event });
+    }
+}
