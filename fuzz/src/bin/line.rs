@@ -1,0 +1,127 @@
+//! Both ends of a real line on loopback, with the fuzzer in the middle. It may pass the handshake
+//! on, and so get past it without the secret, and it may change or add any bytes.
+
+#![no_main]
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use oarlock_control::{Message, Word};
+use oarlock_fuzz::steps;
+use oarlock_link::{Credentials, Event, LineId, Lines, Link, Switchboard, listen};
+use oarlock_sys::socket;
+use serde::{Deserialize, Serialize};
+
+static MIDDLE: LazyLock<TcpListener> =
+    LazyLock::new(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap());
+
+/// All that lines carry.
+#[derive(Serialize, Deserialize)]
+enum Said {
+    Word(Word),
+    Message(Message),
+}
+
+#[derive(Deserialize)]
+enum Step<'a> {
+    /// Passes on what the other end has sent, perhaps with a mask on one byte.
+    Relay(Option<(u8, u8)>),
+    Write(&'a [u8]),
+    /// Writes the bytes after their length.
+    Enclose(&'a [u8]),
+    /// Has the other end send this.
+    Send(Said),
+    Admit,
+    /// What follows is a link's.
+    MakeWire,
+    Close,
+}
+
+struct End {
+    /// First, so that it is the first to close.
+    middle: TcpStream,
+    switchboard: Switchboard<Said>,
+    line: Option<LineId>,
+    link: Link,
+}
+
+libfuzzer_sys::fuzz_target!(init: check_reach(), |input: &[u8]| {
+    let mut ends = connect();
+    steps(input).for_each(|(is_dialer, step)| take(&mut ends, is_dialer, step));
+});
+
+/// Fuzzing would pass in silence if no line ever opened.
+fn check_reach() {
+    let mut ends = connect();
+    for is_dialer in [false, true].repeat(1000) {
+        take(&mut ends, is_dialer, Step::Relay(None));
+    }
+    assert!(ends.iter().all(|end| end.line.is_some()));
+}
+
+/// The listener's end, and the dialer's.
+fn connect() -> [End; 2] {
+    let new = || Switchboard::new(Credentials::new(b"job", b"secret"), Duration::from_secs(1));
+    let [mut listening, mut dialing] = [new().unwrap(), new().unwrap()];
+    let listener = listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+    let to_listener = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    listening.serve(listener).unwrap();
+    dialing.dial(MIDDLE.local_addr().unwrap()).unwrap();
+    [(listening, to_listener), (dialing, MIDDLE.accept().unwrap().0)].map(
+        |(switchboard, middle)| {
+            middle.set_nonblocking(true).unwrap();
+            middle.set_nodelay(true).unwrap();
+            // Connections that closed in the plain way would linger, and use up the ports.
+            socket::reset_on_close(&middle).unwrap();
+            let mut end = End { middle, switchboard, line: None, link: Link::new(0, 1 << 10) };
+            end.listen();
+            end
+        },
+    )
+}
+
+fn take(ends: &mut [End; 2], is_dialer: bool, step: Step) {
+    let [listener, dialer] = ends;
+    let (end, other) = if is_dialer { (dialer, listener) } else { (listener, dialer) };
+    // An end may have hung up, so errors of the fuzzer's sockets mean nothing.
+    match step {
+        Step::Relay(mask) => {
+            let mut bytes = Vec::new();
+            let _ = other.middle.read_to_end(&mut bytes);
+            if let Some((at, mask)) = mask
+                && let Some(byte) = bytes.get_mut(usize::from(at))
+            {
+                *byte ^= mask;
+            }
+            _ = end.middle.write(&bytes);
+        }
+        Step::Write(bytes) => _ = end.middle.write(bytes),
+        Step::Enclose(bytes) => {
+            _ = end.middle.write(&[&(bytes.len() as u32).to_le_bytes(), bytes].concat())
+        }
+        Step::Send(said) => other.switchboard.send(other.line, &said),
+        Step::Admit => end.line.into_iter().for_each(|line| end.switchboard.admit(line)),
+        Step::MakeWire => {
+            let Some(line) = end.line.take() else { return };
+            end.link.connect(end.switchboard.make_wire(line, 0));
+        }
+        Step::Close => _ = end.middle.shutdown(Shutdown::Write),
+    }
+    end.listen();
+}
+
+impl End {
+    fn listen(&mut self) {
+        // Taking a call is no event, and what came with it shows only on a second look.
+        for _ in 0..2 {
+            while let Some(event) = self.switchboard.next(Some(Duration::ZERO)) {
+                if let Event::Opened(line) = event {
+                    self.line = Some(line);
+                }
+            }
+        }
+        while self.link.drain() {}
+    }
+}

@@ -1,0 +1,197 @@
+//! A job of real nodes, which fail and shrink while forged messages arrive on their lines. What
+//! they report is posted on real boards, and so put into words.
+
+#![no_main]
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use oarlock::fuzzing::Noticeboard;
+use oarlock_control::fuzzing::Rumour;
+use oarlock_control::{Address, Claim, Contact, ErrorKind, Farewell, GroupReport, Message};
+use oarlock_control::{Node, Pace, Report, Statement, Survivors};
+use oarlock_fuzz::{Mischief, Network, steps};
+use serde::Deserialize;
+
+const SIZE: usize = 4;
+const STEPS_MAX: usize = 24;
+const WORLD: u64 = 2;
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Short enough that no node takes itself for having been stopped.
+const TICK: Duration = Duration::from_millis(190);
+
+#[derive(Deserialize)]
+enum Step {
+    Network(Mischief<Message>),
+    /// Reaches the others as if from this member.
+    Forge {
+        member: u8,
+        rank: Option<usize>,
+        rumour: Rumour,
+    },
+    Tick {
+        times: u8,
+    },
+    Act {
+        member: u8,
+        act: Act,
+    },
+}
+
+/// What a rank's own threads ask of its node.
+#[derive(Deserialize)]
+enum Act {
+    Fail(ErrorKind, Option<u64>),
+    Stall(u64, [u64; 2]),
+    Shrink,
+    Connect { peer: u8, era: u64 },
+    Close,
+    Leave,
+}
+
+struct Job {
+    network: Network<Message>,
+    ranks: Vec<Rank>,
+    /// Falls from far above the nodes' own, so that each forgery is new.
+    serial: u64,
+}
+
+struct Rank {
+    node: Node,
+    group: u64,
+    members: Arc<[usize]>,
+    board: Noticeboard,
+    has_verdict: bool,
+}
+
+libfuzzer_sys::fuzz_target!(init: check_reach(), |input: &[u8]| {
+    let mut job = Job::new();
+    steps(input).take(STEPS_MAX).for_each(|step| job.take(step));
+    job.tick(2);
+});
+
+/// Fuzzing would pass in silence if the nodes never got as far as news, verdicts and votes.
+fn check_reach() {
+    let mut job = Job::new();
+    job.act(1, Act::Fail(ErrorKind::Aborted, None));
+    job.tick(4);
+    assert!(job.ranks.iter().all(|rank| rank.has_verdict));
+    (0..SIZE).for_each(|member| job.act(member, Act::Shrink));
+    job.tick(4);
+    assert!(job.ranks.iter().all(|rank| rank.group != WORLD));
+}
+
+impl Job {
+    /// Its lines are up, and its group is open.
+    fn new() -> Job {
+        let network = Network::new(SIZE);
+        let rank = |member| {
+            let contacts = (0..SIZE).map(contact).collect();
+            let mut node = Node::new(member, contacts, Pace::new(TIMEOUT), network.now);
+            let members: Arc<[usize]> = (0..SIZE).collect();
+            node.begin_watching();
+            node.open(WORLD, member, Arc::clone(&members), network.now);
+            let board = Noticeboard::new(member, &members, SIZE);
+            Rank { node, group: WORLD, members, board, has_verdict: false }
+        };
+        let mut job = Job { ranks: (0..SIZE).map(rank).collect(), network, serial: u64::MAX };
+        job.tick(1);
+        job
+    }
+
+    fn take(&mut self, step: Step) {
+        match step {
+            Step::Network(mischief) => self.network.suffer(mischief),
+            Step::Forge { member, rank, rumour } => {
+                let member = usize::from(member) % SIZE;
+                self.serial -= 1;
+                let (id, rank) = (self.ranks[member].group, rank.unwrap_or(member));
+                self.network.impersonate(member, &rumour.tell(member, self.serial, id, rank));
+            }
+            Step::Tick { times } => self.tick(1 + times % 8),
+            Step::Act { member, act } => self.act(usize::from(member) % SIZE, act),
+        }
+        self.deliver();
+    }
+
+    fn act(&mut self, member: usize, act: Act) {
+        let (Rank { node, group, members, .. }, now) = (&mut self.ranks[member], self.network.now);
+        match act {
+            Act::Fail(kind, number) => {
+                let (ranks, subject, why) = (vec![members.len() - 1], String::new(), String::new());
+                let claim = Some(Claim { kind, ranks, subject, number, why });
+                node.testify(*group, Statement { claim, ..Statement::default() }, now);
+            }
+            Act::Stall(number, call) => node.announce_stall(*group, number, call),
+            Act::Shrink => node.shrink(*group, Vec::new(), TIMEOUT, now),
+            Act::Connect { peer, era } => {
+                node.connect((member + 1 + usize::from(peer) % (SIZE - 1)) % SIZE, era, now)
+            }
+            Act::Close => node.close(*group, Farewell::default()),
+            Act::Leave => node.leave(now),
+        }
+    }
+
+    fn tick(&mut self, times: u8) {
+        for _ in 0..times {
+            for member in 0..SIZE {
+                let now = self.network.now;
+                self.ranks[member].node.tick(&mut self.network.lines(member), now);
+                self.take_reports(member);
+            }
+            self.deliver();
+            self.network.now += TICK;
+        }
+    }
+
+    fn deliver(&mut self) {
+        while let Some((member, event)) = self.network.deliver() {
+            let now = self.network.now;
+            self.ranks[member].node.handle(event, &mut self.network.lines(member), now);
+            self.take_reports(member);
+        }
+    }
+
+    /// As the control thread and the group do.
+    fn take_reports(&mut self, member: usize) {
+        let (it, now) = (&mut self.ranks[member], self.network.now);
+        while let Some(report) = it.node.report() {
+            match report {
+                Report::Wire { peer, .. } => assert!(peer < SIZE && peer != member),
+                Report::Loss { member, loss } => {
+                    assert!(member < SIZE);
+                    it.board.post_loss(member, loss);
+                }
+                Report::Group { id, .. } if id != it.group => {}
+                Report::Group { id, report } => {
+                    it.board.post(&report);
+                    match report {
+                        GroupReport::Summons => it.node.testify(id, Statement::default(), now),
+                        GroupReport::Verdict(_) => it.has_verdict = true,
+                        GroupReport::Shrunk(Ok(Survivors { id: heir, ranks })) => {
+                            it.members = ranks.iter().map(|&rank| it.members[rank]).collect();
+                            let rank = it.members.binary_search(&member).expect("it survives");
+                            (it.group, it.board) =
+                                (heir, Noticeboard::new(rank, &it.members, SIZE));
+                            it.node.close(id, Farewell::default());
+                            it.node.open(heir, rank, Arc::clone(&it.members), now);
+                        }
+                        _ => {}
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Two members to a host, which has two interfaces, so that routes race.
+fn contact(member: usize) -> Contact {
+    let host = member / 2;
+    let address = |network| {
+        let socket = SocketAddr::from(([10, 0, network, host as u8], member as u16));
+        Address { socket, interface: socket.ip(), speed: None }
+    };
+    Contact { addresses: vec![address(0), address(1)], host }
+}

@@ -1,0 +1,169 @@
+//! Lines in memory between real state machines, on which the fuzzer may speak for either end.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use oarlock_link::{Event, Hangup, LineId, Lines, Pulse, Refusal};
+use serde::Deserialize;
+
+/// An address's port is the rank that listens there.
+pub struct Network<M> {
+    pub now: Instant,
+    size: usize,
+    /// In pairs, the dialer's first. A line's id is the index of its end.
+    ends: Vec<End>,
+    events: VecDeque<(usize, Event<M>)>,
+    cut_off_at: Vec<Option<Instant>>,
+}
+
+struct End {
+    /// Beyond the job for a stranger.
+    rank: usize,
+    address: SocketAddr,
+    is_held: bool,
+}
+
+/// What the fuzzer may do to the network. Lines count back from the newest that is held.
+#[derive(Deserialize)]
+pub enum Mischief<M> {
+    Say { line: u8, message: M },
+    Call { rank: u8, messages: Vec<M> },
+    Close { line: u8, how: Ending },
+    CutOff { rank: u8 },
+    Wait { ms: u16 },
+}
+
+#[derive(Deserialize)]
+pub enum Ending {
+    Closed,
+    Reset,
+    Unanswered,
+    Version(u32),
+    OtherJob,
+}
+
+impl<M: Clone> Network<M> {
+    pub fn new(size: usize) -> Network<M> {
+        let (ends, events, cut_off_at) = (Vec::new(), VecDeque::new(), vec![None; size]);
+        Network { now: Instant::now(), size, ends, events, cut_off_at }
+    }
+
+    pub fn lines(&mut self, rank: usize) -> impl Lines<M> {
+        Port { network: self, rank }
+    }
+
+    /// The next event, and the rank that it is for.
+    pub fn deliver(&mut self) -> Option<(usize, Event<M>)> {
+        loop {
+            let (end, event) = self.events.pop_front()?;
+            let End { rank, is_held, .. } = &mut self.ends[end];
+            if *is_held && *rank < self.size {
+                *is_held = !matches!(event, Event::Closed(..));
+                return Some((*rank, event));
+            }
+        }
+    }
+
+    pub fn suffer(&mut self, mischief: Mischief<M>) {
+        match mischief {
+            Mischief::Say { line, message } => {
+                self.held(line).into_iter().for_each(|end| self.say(end, message.clone()))
+            }
+            Mischief::Call { rank, messages } => {
+                let port = u16::from(rank) % self.size as u16;
+                let end = self.connect(self.size, ([10, 0, 0, 0], port).into());
+                messages.into_iter().for_each(|message| self.say(end ^ 1, message));
+            }
+            Mischief::Close { line, how } => {
+                let Some(end) = self.held(line) else { return };
+                self.reset(end ^ 1, how);
+            }
+            Mischief::CutOff { rank } => {
+                let since = &mut self.cut_off_at[usize::from(rank) % self.size];
+                *since = since.xor(Some(self.now));
+            }
+            Mischief::Wait { ms } => self.now += Duration::from_millis(ms.into()),
+        }
+    }
+
+    /// Says something on all of a rank's lines.
+    pub fn impersonate(&mut self, rank: usize, message: &M) {
+        let own = Vec::from_iter((0..self.ends.len()).filter(|&end| self.ends[end].rank == rank));
+        self.lines(rank).send(own.into_iter().map(LineId), message);
+    }
+
+    fn held(&self, line: u8) -> Option<usize> {
+        let held = (0..self.ends.len()).rev().filter(|&end| self.ends[end].is_held);
+        held.cycle().nth(line.into())
+    }
+
+    fn connect(&mut self, rank: usize, address: SocketAddr) -> usize {
+        let (end, peer) = (self.ends.len(), address.port().into());
+        self.ends.extend([rank, peer].map(|rank| End { rank, address, is_held: true }));
+        if self.silent_since(end).is_none() {
+            self.events.extend([end, end ^ 1].map(|end| (end, Event::Opened(LineId(end)))));
+        } else {
+            self.ends[end ^ 1].is_held = false;
+        }
+        end
+    }
+
+    fn say(&mut self, to: usize, message: M) {
+        self.events.push_back((to, Event::Message(LineId(to), message)));
+    }
+
+    fn reset(&mut self, end: usize, how: Ending) {
+        let hangup = match how {
+            Ending::Closed => Hangup::Closed,
+            Ending::Reset => Hangup::Broken(ErrorKind::ConnectionReset.into()),
+            Ending::Unanswered => Hangup::Broken(ErrorKind::ConnectionRefused.into()),
+            Ending::Version(version) => Refusal::Version(version).into(),
+            Ending::OtherJob => Refusal::OtherJob([0; 16]).into(),
+        };
+        self.ends[end].is_held = false;
+        self.events.push_back((end ^ 1, Event::Closed(LineId(end ^ 1), hangup)));
+    }
+
+    fn silent_since(&self, end: usize) -> Option<Instant> {
+        [end, end ^ 1].iter().find_map(|&end| *self.cut_off_at.get(self.ends[end].rank)?)
+    }
+}
+
+/// One rank's side of the network.
+struct Port<'a, M> {
+    network: &'a mut Network<M>,
+    rank: usize,
+}
+
+impl<M: Clone> Lines<M> for Port<'_, M> {
+    fn dial(&mut self, address: SocketAddr) -> io::Result<LineId> {
+        Ok(LineId(self.network.connect(self.rank, address)))
+    }
+
+    fn admit(&mut self, _: LineId) {}
+
+    fn send(&mut self, ids: impl IntoIterator<Item = LineId>, message: &M) {
+        for LineId(end) in ids {
+            if self.network.ends[end].is_held && self.network.silent_since(end).is_none() {
+                self.network.say(end ^ 1, message.clone());
+            }
+        }
+    }
+
+    fn reset(&mut self, LineId(end): LineId) {
+        self.network.reset(end, Ending::Reset);
+    }
+
+    fn pulse(&self, LineId(end): LineId) -> Option<Pulse> {
+        let Network { now, ends, .. } = &*self.network;
+        let since = self.network.silent_since(end);
+        let pulse = Pulse { silence: *now - since.unwrap_or(*now), is_overdue: since.is_some() };
+        (ends[end].is_held && ends[end ^ 1].is_held).then_some(pulse)
+    }
+
+    fn ends(&self, LineId(end): LineId) -> Option<(SocketAddr, SocketAddr)> {
+        Some([self.network.ends[end].address; 2].into())
+    }
+}
