@@ -207,10 +207,12 @@ pub(super) fn parse_entries<T: DeserializeOwned>(
     size: usize,
 ) -> Result<Vec<T>> {
     let parsed: Option<Vec<T>> = entries.iter().map(|it| postcard::from_bytes(it).ok()).collect();
+    parsed.filter(|all| all.len() == size).ok_or_else(nonsense)
+}
+
+pub(super) fn nonsense() -> Error {
     let why = "a rank sent nonsense: install one release on all hosts";
-    parsed
-        .filter(|all| all.len() == size)
-        .ok_or_else(|| failure(ErrorKind::Mismatch, Vec::new(), why))
+    failure(ErrorKind::Mismatch, Vec::new(), why)
 }
 
 fn failure(kind: ErrorKind, ranks: Vec<usize>, why: impl std::fmt::Display) -> Error {

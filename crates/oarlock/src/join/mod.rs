@@ -172,8 +172,12 @@ fn seat(cards: &[Card], reports: &[Report], transport: Transport) -> Result<Vec<
         |(host, card): (usize, &Card)| Member { identity: card.identity.clone(), host, seat: 0 };
     let mut members: Vec<Member> = cards.iter().enumerate().map(alone).collect();
     for (host, report) in reports.iter().enumerate() {
-        for (seat, &guest) in (1..).zip(report.guests.iter().filter(|&&guest| guest < cards.len()))
-        {
+        for (seat, &guest) in (1..).zip(&report.guests) {
+            // Seats index shared memory, so none may be given twice or left empty.
+            let is_free = |rank: usize| members.get(rank).is_some_and(|it| it.host == rank);
+            if guest <= host || !is_free(host) || !is_free(guest) {
+                return Err(meeting::nonsense());
+            }
             (members[guest].host, members[guest].seat) = (host, seat);
         }
     }
@@ -197,4 +201,25 @@ fn create_file() -> Result<SharedFile> {
 
 fn open_host(file: SharedFile, seat: usize, seats: usize) -> Result<Host> {
     Host::new(file, seat, seats).map_err(|cause| Error::system("map shared memory", cause))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reports_that_would_leave_a_seat_empty_or_shared_are_refused() {
+        let settings = Settings::resolve(&Builder::default().rank(0).size(1)).unwrap();
+        let cards = [(); 3].map(|()| Card::new(&settings).unwrap());
+        let is_seated = |guests: [&[usize]; 3]| {
+            let reports = guests.map(|it| Report { guests: it.into(), addresses: Vec::new() });
+            seat(&cards, &reports, Transport::Auto).is_ok()
+        };
+        assert!(is_seated([&[1, 2], &[], &[]]) && is_seated([&[], &[2], &[]]));
+        assert!(!is_seated([&[0], &[], &[]]));
+        assert!(!is_seated([&[3], &[], &[]]));
+        assert!(!is_seated([&[1, 1], &[], &[]]));
+        assert!(!is_seated([&[2], &[2], &[]]));
+        assert!(!is_seated([&[1], &[2], &[]]));
+    }
 }
