@@ -38,7 +38,7 @@ pub fn name_all(ranks: &[usize], name: impl Fn(usize) -> String) -> String {
 /// "rank 2", or "ranks 0, 1, 3-9" for ranks in rising order.
 pub fn numbers(ranks: &[usize]) -> String {
     let mut text = String::from(if ranks.len() == 1 { "rank " } else { "ranks " });
-    for run in ranks.chunk_by(|a, b| a + 1 == *b) {
+    for run in ranks.chunk_by(|a, b| a.checked_add(1) == Some(*b)) {
         let _ = match run {
             [first, _, .., last] => write!(text, "{first}-{last}, "),
             _ => run.iter().try_for_each(|rank| write!(text, "{rank}, ")),
@@ -55,6 +55,11 @@ pub fn seconds(duration: Duration) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn any_number_that_a_peer_gives_can_be_named() {
+        assert_eq!(numbers(&[usize::MAX, 0]), format!("ranks {}, 0", usize::MAX));
+    }
 
     #[test]
     fn long_lists_of_ranks_stay_short() {
