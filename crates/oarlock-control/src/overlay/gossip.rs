@@ -94,9 +94,9 @@ fn choice_in(notice: &Notice) -> Option<u64> {
 }
 
 impl Serials {
-    /// Returns whether the number is new.
+    /// Returns whether the number is new. The largest never is, since none could follow it.
     fn insert(&mut self, serial: u64) -> bool {
-        let is_new = serial >= self.first_missing && self.beyond.insert(serial);
+        let is_new = (self.first_missing..u64::MAX).contains(&serial) && self.beyond.insert(serial);
         if self.beyond.len() > OVERTAKEN_MAX {
             self.first_missing = *self.beyond.first().expect("there are many");
         }
@@ -104,5 +104,17 @@ impl Serials {
             self.first_missing += 1;
         }
         is_new
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_of_serials_may_reach_the_largest() {
+        let (mut serials, run) = (Serials::default(), u64::MAX - OVERTAKEN_MAX as u64..=u64::MAX);
+        run.clone().for_each(|serial| _ = serials.insert(serial));
+        assert!(run.into_iter().all(|serial| !serials.insert(serial)));
     }
 }
