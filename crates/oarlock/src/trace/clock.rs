@@ -5,7 +5,10 @@ use std::time::Instant;
 use crate::{Communicator, Result, log};
 
 /// The round trips to each rank. The quickest has the least room for error.
-const TRIPS: usize = 16;
+pub(super) const TRIPS: usize = 16;
+
+/// Decades. Times that peers give are held within it, so that their sums can't overflow.
+const TIME_MAX_NS: i64 = 1 << 60;
 
 /// Nanoseconds since rank 0 began to align the clocks.
 pub(super) struct Clock {
@@ -38,7 +41,8 @@ impl Clock {
             everyone.send(&theirs, peer, 0)?;
             everyone.recv(&mut theirs, peer, 0)?;
             let error_ns = (self.now() - asked) / 2;
-            best = best.min([error_ns, asked + error_ns - theirs[0]]);
+            let theirs = theirs[0].clamp(-TIME_MAX_NS, TIME_MAX_NS);
+            best = best.min([error_ns, asked + error_ns - theirs]);
         }
         everyone.send(&best, peer, 0)
     }
@@ -52,6 +56,6 @@ impl Clock {
         everyone.recv(&mut best, 0, 0)?;
         let ([error_ns, offset_ns], rank) = (best, everyone.rank());
         log::debug(format_args!("rank {rank}'s trace clock is within {error_ns} ns of rank 0's"));
-        Ok(offset_ns)
+        Ok(offset_ns.clamp(-TIME_MAX_NS, TIME_MAX_NS))
     }
 }

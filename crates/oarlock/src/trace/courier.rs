@@ -88,8 +88,10 @@ impl Courier {
         let mut batches = Vec::new();
         for Route { peer, incoming, .. } in &mut self.routes {
             pump(&self.job, *peer);
-            while incoming.transfer.outcome().is_some() {
+            while let Some(outcome) = incoming.transfer.outcome() {
                 let next_len = match incoming.words[..] {
+                    // Nothing was written, however much room the count had asked for.
+                    _ if outcome.mismatch.is_some() => 1,
                     [count] => (count as usize).min(self.batch_max) * size_of::<Arrival>() / 8,
                     ref words => {
                         batches.push((*peer, bytemuck::cast_slice(words).to_vec()));

@@ -14,6 +14,8 @@ mod file;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod journal;
+#[cfg(test)]
+mod tests;
 mod timeline;
 
 use std::path::{Path, PathBuf};
