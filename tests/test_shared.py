@@ -2,13 +2,13 @@
 
 import gc
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import oarlock
 from harness import here
+from harness.system import shared_bytes
 
 LENGTHS = [0, 1, 2048, 2049, 4096, 100_003, 5_000_001]
 
@@ -77,20 +77,17 @@ def test_a_wrong_shape_or_type_is_refused(solo, shape, dtype, error):
         solo.run(lambda comm: comm.empty(shape, dtype))
 
 
-def test_a_freed_array_gives_its_memory_back_although_a_peer_has_mapped_it(launch):
-    def resident_mib():
-        status = Path("/proc/self/status").read_text()
-        return int(status.split("RssShmem:")[1].split()[0]) / 1024
-
+def test_a_freed_array_gives_its_memory_back_although_a_peer_has_mapped_it(spawn):
     def check(comm):
         x = comm.empty(64 << 20, "uint8")
         comm.all_reduce(x)
-        assert resident_mib() > 60
+        assert shared_bytes() > 120 << 20
+        comm.barrier()
         del x
         comm.barrier()
-        assert resident_mib() < 8
+        assert shared_bytes() < 16 << 20
 
-    launch(2, transport="shm").run(check)
+    spawn(2).join().run(check)
 
 
 def test_a_rank_that_wakes_late_cannot_write_a_tensor_whose_call_has_failed(spawn):

@@ -4,7 +4,6 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,7 +23,7 @@ from harness.faults import (
 )
 from harness.job import eventually
 from harness.operations import assert_works, keep_reducing
-from harness.system import descriptors_and_threads
+from harness.system import descriptors_and_threads, shared_bytes
 
 
 def abort(job):
@@ -226,13 +225,9 @@ def test_a_second_thread_s_shrink_is_refused_and_harms_nothing(pair):
 
 
 def test_survivors_free_the_shared_memory_that_a_dead_rank_used(spawn):
-    def shared_bytes(_):
-        paths = Path("/proc/self/fd").iterdir()
-        return sum(path.stat().st_blocks * 512 for path in paths if "memfd" in str(path.resolve()))
-
     job = spawn(4).join()
     job.run(lambda comm: comm.all_reduce(np.ones(4_000_000)))
-    used = job[0].run(shared_bytes)
+    used = job[0].run(lambda _: shared_bytes())
     job[3].kill()
     assert_shrinks_to(job.without(3))
-    assert job[0].run(shared_bytes) < used / 2
+    assert job[0].run(lambda _: shared_bytes()) < used / 2

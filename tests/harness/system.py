@@ -12,6 +12,12 @@ def descriptors_and_threads(pid="self"):
     return len(os.listdir(f"/proc/{pid}/fd")), len(os.listdir(f"/proc/{pid}/task"))
 
 
+def shared_bytes():
+    """The memory behind the shared files that this process has open."""
+    files = [path for path in Path("/proc/self/fd").iterdir() if "memfd" in str(path.resolve())]
+    return sum(path.stat().st_blocks * 512 for path in files)
+
+
 def listeners(pid):
     """The addresses, in the kernel's hexadecimal, and ports on which a process takes TCP."""
     held = set()

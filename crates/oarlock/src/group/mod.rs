@@ -199,7 +199,7 @@ impl Group {
     fn run_message(&self, message: Message) -> Result<usize> {
         let mut task = MessageTask::begin(self, message);
         let mut outcome = Ok(());
-        self.drive(None, |look| done_if_failed(task.poll(self, look), &mut outcome));
+        self.drive(None, |look| done_if_failed(task.poll(self, look, None), &mut outcome));
         outcome.map(|()| task.sender(self))
     }
 

@@ -12,6 +12,7 @@ use oarlock_reduce::DType;
 use super::Group;
 use super::task::{CollectiveTask, MessageTask, Turn};
 use crate::call::{Call, Collective};
+use crate::operation::Idle;
 use crate::wait::{Look, Progress};
 use crate::{Error, Result, lock};
 
@@ -94,7 +95,7 @@ impl Group {
             }
             Some(message) => {
                 let mut task = MessageTask::begin(self, message);
-                match task.poll(self, Look::Quick) {
+                match task.poll(self, Look::Quick, None) {
                     Ok(Progress::Done) => _ = ticket.result.set(Ok(task.sender(self))),
                     Err(error) => _ = ticket.result.set(Err(error)),
                     Ok(_) => {
@@ -204,8 +205,10 @@ impl Group {
     /// Polls all started messages. `Done` means that one has ended.
     pub(super) fn advance_messages(&self, look: Look) -> Progress {
         let mut overall = Progress::Blocked;
-        lock(&self.messages).retain_mut(|(task, ticket)| {
-            let progress = match task.poll(self, look) {
+        let mut messages = lock(&self.messages);
+        let mut idle = (messages.len() > 1).then(Idle::new);
+        messages.retain_mut(|(task, ticket)| {
+            let progress = match task.poll(self, look, idle.as_mut()) {
                 Ok(Progress::Done) => {
                     self.end(&self.started_messages, ticket, Ok(task.sender(self)))
                 }

@@ -10,7 +10,7 @@ use super::pending::Ticket;
 use super::vigil::{Stall, Subject, Vigil};
 use crate::arena::{Arena, ArenaRun};
 use crate::call::{Collective, Message};
-use crate::operation::{Fault, MessageRun, PlanRun, Scratch};
+use crate::operation::{Fault, Idle, MessageRun, PlanRun, Scratch};
 use crate::trace::Slice;
 use crate::wait::{Look, Progress};
 use crate::{Error, Result};
@@ -186,12 +186,17 @@ impl MessageTask {
     }
 
     /// After an error, nothing uses the call's memory any more.
-    pub(super) fn poll(&mut self, group: &Group, look: Look) -> Result<Progress> {
+    pub(super) fn poll(
+        &mut self,
+        group: &Group,
+        look: Look,
+        idle: Option<&mut Idle>,
+    ) -> Result<Progress> {
         let (party, subject) = (&group.party, Subject::Message(self.run.message));
-        let step = |look| {
-            self.run.poll(party, look).map_err(|fault| Box::new(group.blame(subject, fault)))
+        let step = |look, idle| {
+            self.run.poll(party, look, idle).map_err(|fault| Box::new(group.blame(subject, fault)))
         };
-        let mut polled = step(look);
+        let mut polled = step(look, idle);
         if polled == Ok(Progress::Blocked)
             && (look == Look::Thorough || group.board.failure.get().is_some())
         {
@@ -199,7 +204,7 @@ impl MessageTask {
             let stall = Stall { subject, milestone, awaited, is_in_arena: false };
             if let Err(claim) = self.vigil.inspect(group, &stall) {
                 // What the call waits for may have come just before the bad news.
-                polled = step(Look::Quick)
+                polled = step(Look::Quick, None)
                     .and_then(|it| if it == Progress::Blocked { Err(claim) } else { Ok(it) });
             }
         }

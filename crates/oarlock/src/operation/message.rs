@@ -1,5 +1,6 @@
 //! A send or a receive. It goes straight to its link, so it never waits behind a collective.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use oarlock_link::{Channel, Stamp, Transfer};
@@ -8,6 +9,10 @@ use super::Fault;
 use crate::call::{Kind, Message};
 use crate::group::Party;
 use crate::wait::{Look, Progress};
+
+/// The peers whose links had nothing to move in this pass over many messages. Asking again for
+/// each message would cost a system call.
+pub(crate) type Idle = BTreeSet<usize>;
 
 pub(crate) struct MessageRun {
     pub(crate) message: Message,
@@ -26,11 +31,23 @@ impl MessageRun {
         MessageRun { message, transfer }
     }
 
-    pub(crate) fn poll(&self, party: &Party, look: Look) -> Result<Progress, Fault> {
-        let mut has_moved = false;
+    pub(crate) fn poll(
+        &self,
+        party: &Party,
+        look: Look,
+        idle: Option<&mut Idle>,
+    ) -> Result<Progress, Fault> {
+        let (mut has_moved, mut idle) = (false, idle);
         for peer in self.peers(party) {
-            if self.transfer.outcome().is_none() {
-                has_moved |= party.pump(peer, look);
+            if self.transfer.outcome().is_some()
+                || idle.as_ref().is_some_and(|it| it.contains(&peer))
+            {
+                continue;
+            }
+            if party.pump(peer, look) {
+                has_moved = true;
+            } else if let Some(idle) = &mut idle {
+                idle.insert(peer);
             }
         }
         let Some(outcome) = self.transfer.outcome() else {

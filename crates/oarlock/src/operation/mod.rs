@@ -5,7 +5,7 @@ mod plan;
 
 use oarlock_link::Stamp;
 
-pub(crate) use message::MessageRun;
+pub(crate) use message::{Idle, MessageRun};
 pub(crate) use plan::{PlanRun, Scratch};
 
 use crate::Error;
