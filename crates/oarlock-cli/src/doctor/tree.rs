@@ -15,6 +15,8 @@ const PATIENCE: Duration = Duration::from_secs(45);
 /// Each level waits this much less, so that the rank next to a silent one is the one to name it.
 const PATIENCE_STEP: Duration = Duration::from_secs(1);
 
+const WORD_BYTES_MAX: u32 = 64 << 20;
+
 const TAG: u64 = 0;
 
 pub struct Tree<'a> {
@@ -73,6 +75,9 @@ impl Tree<'_> {
         self.comm.set_timeout(patience);
         let mut len = [0_u32];
         self.comm.recv(&mut len, from, TAG)?;
+        if len[0] > WORD_BYTES_MAX {
+            return Err(Break::Garbled(from));
+        }
         let mut bytes = vec![0_u8; len[0] as usize];
         self.comm.recv(&mut bytes, from, TAG)?;
         serde_json::from_slice(&bytes).map_err(|_| Break::Garbled(from))
