@@ -129,3 +129,58 @@ impl Race {
 fn lap() -> Message {
     Message(Said::Lap(" ".repeat(LAP_BYTES)))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+
+    use oarlock_link::Pulse;
+
+    use super::*;
+
+    /// The lines on which something was sent.
+    struct Used(Vec<LineId>);
+
+    impl Lines<Message> for Used {
+        fn send(&mut self, ids: impl IntoIterator<Item = LineId>, _: &Message) {
+            self.0.extend(ids);
+        }
+
+        fn dial(&mut self, _: SocketAddr) -> io::Result<LineId> {
+            Err(io::ErrorKind::Unsupported.into())
+        }
+
+        fn pulse(&self, _: LineId) -> Option<Pulse> {
+            None
+        }
+
+        fn ends(&self, _: LineId) -> Option<(SocketAddr, SocketAddr)> {
+            None
+        }
+
+        fn admit(&mut self, _: LineId) {}
+        fn reset(&mut self, _: LineId) {}
+    }
+
+    /// The winner with no laps run, and the lines that are timed.
+    fn start(speeds: &[[Option<u32>; 2]]) -> (Option<LineId>, Vec<LineId>) {
+        let (now, mut used) = (Instant::now(), Used(Vec::new()));
+        let mut race = Race::new(now);
+        for (network, speeds) in speeds.iter().enumerate() {
+            let ends = [0, 1].map(|host| {
+                let interface = IpAddr::from([10, 0, network as u8, host as u8]);
+                [Address { socket: (interface, 1).into(), interface, speed: speeds[host] }]
+            });
+            race.enter(LineId(network), ends.each_ref().map(|end| (end[0].interface, &end[..])));
+        }
+        (race.review(speeds.len(), None, &mut used, now).map(|(_, line)| line), used.0)
+    }
+
+    #[test]
+    fn only_routes_that_may_be_the_fastest_are_timed() {
+        let (slow, fast) = (Some(1_000), Some(100_000));
+        assert_eq!(start(&[[fast, slow], [fast, fast]]), (Some(LineId(1)), Vec::new()));
+        let timed = vec![LineId(1), LineId(2)];
+        assert_eq!(start(&[[slow, slow], [fast, fast], [None, fast]]), (None, timed));
+    }
+}

@@ -27,10 +27,7 @@ pub fn check(run: &Scenario) -> Outcome {
 fn accusations_are_true(run: &Scenario) -> Outcome {
     let is_only_leaving = run.incidents.iter().all(|it| matches!(it.fault, Fault::Leave(_)));
     for (witness, at, record) in records(run) {
-        let has_ended = |member: usize| {
-            has_left(run, member, at)
-                || befell(run, at, |it| matches!(it, Fault::Kill(rank) if *rank == member))
-        };
+        let has_ended = |member| has_left(run, member, at) || was_killed(run, member, at);
         let is_lost = |member: &usize| has_ended(*member) || was_apart(run, [witness, *member], at);
         let is_true = match record {
             // With no other fault, nobody takes a rank that leaves for one that died.
@@ -68,34 +65,27 @@ fn accusations_are_true(run: &Scenario) -> Outcome {
     Ok(())
 }
 
-/// Survivors blame the same, unless the sides of a partition decided alone, or one of them was stopped
-/// and then found that it could not go on with the other.
+/// Ranks blame the same. They may differ if the sides of a partition each decided alone, or if one
+/// of them was killed, or was stopped and then did not go on with the other.
 fn survivors_agree(run: &Scenario) -> Outcome {
     let verdicts = records(run).filter_map(|(rank, at, record)| match record {
         Record::Verdict { id, .. } => Some((rank, at, id, record)),
         _ => None,
     });
-    let was_killed =
-        |rank| befell(run, run.network.now, |it| matches!(it, Fault::Kill(it) if *it == rank));
     let verdicts = Vec::from_iter(verdicts);
-    for (a, a_at, a_id, a_verdict) in &verdicts {
-        for (b, b_at, _, b_verdict) in verdicts.iter().filter(|it| it.2 == *a_id) {
-            let at = *a_at.max(b_at);
-            let was_stopped = befell(
-                run,
-                at,
-                |it| matches!(it, Fault::Freeze { rank, .. } if rank == a || rank == b),
-            );
-            // After a partition has healed, a rank may hear first from either side.
-            let holders =
-                |verdict| verdicts.iter().filter(move |it| it.3 == verdict).map(|it| it.0);
-            let is_of_two_sides = a_verdict != b_verdict
-                && holders(*a_verdict)
-                    .any(|x| holders(*b_verdict).any(|y| was_apart(run, [x, y], at)));
-            let have_parted = gave_up(run, *a) || gave_up(run, *b);
-            let may_differ =
-                was_killed(*a) || was_killed(*b) || is_of_two_sides || was_stopped && have_parted;
-            if a_verdict != b_verdict && !may_differ {
+    // After a partition has healed, a rank may hear first from either side.
+    let holders = |verdict| verdicts.iter().filter(move |it| it.3 == verdict).map(|it| it.0);
+    for &(a, a_at, id, a_verdict) in &verdicts {
+        for &(b, b_at, _, b_verdict) in verdicts.iter().filter(|it| it.2 == id && it.3 != a_verdict)
+        {
+            let at = a_at.max(b_at);
+            let is_of_two_sides =
+                holders(a_verdict).any(|x| holders(b_verdict).any(|y| was_apart(run, [x, y], at)));
+            let have_parted = gave_up(run, a) || gave_up(run, b);
+            let is_excused = |rank| {
+                was_killed(run, rank, run.network.now) || have_parted && was_frozen(run, rank, at)
+            };
+            if !is_of_two_sides && ![a, b].into_iter().any(is_excused) {
                 return Err(format!("ranks {a} and {b} disagree: {a_verdict:?}, {b_verdict:?}"));
             }
         }
@@ -173,6 +163,14 @@ fn befell(run: &Scenario, by: Instant, is_it: impl Fn(&Fault) -> bool) -> bool {
     run.incidents.iter().any(|it| it.from <= by && is_it(&it.fault))
 }
 
+fn was_killed(run: &Scenario, member: usize, by: Instant) -> bool {
+    befell(run, by, |it| matches!(it, Fault::Kill(rank) if *rank == member))
+}
+
+fn was_frozen(run: &Scenario, member: usize, by: Instant) -> bool {
+    befell(run, by, |it| matches!(it, Fault::Freeze { rank, .. } if *rank == member))
+}
+
 fn has_left(run: &Scenario, member: usize, by: Instant) -> bool {
     let is_end = |record: &Record| {
         matches!(record, Record::GaveUp(_) | Record::JoinFailed(..) | Record::Done)
@@ -187,8 +185,8 @@ fn gave_up(run: &Scenario, member: usize) -> bool {
 fn was_cut(run: &Scenario, members: [usize; 2]) -> bool {
     let ends = members.map(|member| run.network.hosts[member]);
     run.incidents.iter().any(|it| {
-        let is_between = matches!(it.fault, Fault::Cut { hosts, .. } if hosts == ends || hosts == [ends[1], ends[0]]);
-        is_between && it.until - it.from > BRIEF
+        let Fault::Cut { hosts: [a, b], .. } = it.fault else { return false };
+        (ends == [a, b] || ends == [b, a]) && it.until - it.from > BRIEF
     })
 }
 

@@ -67,3 +67,22 @@ fn abort_and_close_end_the_waits_of_others() {
         });
     }
 }
+
+#[test]
+fn the_ranks_that_came_go_on_after_a_timeout() {
+    let failed = Barrier::new(4);
+    on_every_path(&[4], |comm| {
+        comm.set_timeout(Duration::from_secs(1));
+        assert!(comm.rank() == 0 || comm.barrier().is_err());
+        failed.wait();
+        match comm.shrink() {
+            Ok(rest) => {
+                rest.set_timeout(Duration::from_secs(60));
+                let mut old_ranks = [0_u64; 3];
+                rest.all_gather(&[comm.rank() as u64], &mut old_ranks).unwrap();
+                assert_eq!((rest.rank() + 1, old_ranks), (comm.rank(), [1, 2, 3]));
+            }
+            Err(error) => assert_eq!((comm.rank(), error.kind()), (0, ErrorKind::Aborted)),
+        }
+    });
+}
