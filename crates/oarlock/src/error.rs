@@ -38,6 +38,11 @@ impl Error {
     }
 
     #[cold]
+    pub(crate) fn joining(kind: ErrorKind, ranks: Vec<usize>, why: impl fmt::Display) -> Error {
+        Error::of(Failure::of_joining(kind, ranks, why))
+    }
+
+    #[cold]
     pub(crate) fn closed() -> Error {
         Error::new(ErrorKind::Aborted, Vec::new(), "the communicator is closed")
     }

@@ -20,7 +20,7 @@ use oarlock_control::{Claim, Contact, Farewell, Node, Pace};
 use oarlock_link::{Credentials, Listener, Switchboard};
 
 pub(crate) use board::{Board, Bulletin, Departure};
-pub(crate) use wording::{compare_calls, fate};
+pub(crate) use wording::{compare_calls, fate, headline};
 
 use crate::call::Fingerprint;
 use crate::job::Eras;

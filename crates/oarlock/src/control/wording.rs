@@ -43,9 +43,13 @@ pub(super) fn explain(verdict: &Verdict, board: &Board) -> Error {
             }
         }
     };
-    let cause = if subject.is_empty() { why } else { format!("{subject} failed: {why}") };
-    let message = cause + &last_calls(verdict, &ranks, board.members.len());
+    let message = headline(&subject, why) + &last_calls(verdict, &ranks, board.members.len());
     Error::new(kind, ranks, message)
+}
+
+/// An error's first line. `subject` is the call that failed, and may be empty.
+pub(crate) fn headline(subject: &str, why: String) -> String {
+    if subject.is_empty() { why } else { format!("{subject} failed: {why}") }
 }
 
 /// What follows the names of this many ranks.

@@ -22,7 +22,7 @@ pub(crate) use party::Party;
 pub use pending::{Keep, Pending};
 
 use crate::call::{Call, Checker, Collective, Message};
-use crate::control::Board;
+use crate::control::{Board, headline};
 use crate::job::{FIRST_ERA, Job, is_progress_thread};
 use crate::settings::Settings;
 use crate::shared::Heap;
@@ -255,7 +255,7 @@ impl Group {
             }
         }
         let Claim { kind, ranks, subject, why, .. } = claim;
-        let message = if subject.is_empty() { why } else { format!("{subject} failed: {why}") };
+        let message = headline(&subject, why);
         let error = failure.get_or_init(|| Error::new(kind, ranks, message)).clone();
         job.host.doorbell().ring(Topics::LOCAL);
         error

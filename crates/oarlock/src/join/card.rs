@@ -63,12 +63,12 @@ pub(super) fn check_agreement(cards: &[Card]) -> Result<()> {
         let first = value(&cards[0]);
         if let Some(rank) = cards.iter().position(|card| value(card) != first) {
             let why = format!(
-                "joining failed: {name}, or its option, is {} on {} but {first} on {}. Give all ranks the same",
+                "{name}, or its option, is {} on {} but {first} on {}. Give all ranks the same",
                 value(&cards[rank]),
                 cards[rank].identity.name(rank),
                 cards[0].identity.name(0),
             );
-            return Err(Error::new(ErrorKind::Mismatch, vec![0, rank], why));
+            return Err(Error::joining(ErrorKind::Mismatch, vec![0, rank], why));
         }
     }
     Ok(())

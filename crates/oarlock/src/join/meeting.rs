@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use oarlock_control::{self as control, Awaited, Failure, Pace, Word, words};
+use oarlock_control::{self as control, Awaited, Pace, Word, words};
 use oarlock_link::{Event, Hangup, Lines, Listener, Refusal, Switchboard};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -150,12 +150,12 @@ impl<'a> Meeting<'a> {
             (self.settings.rank, self.settings.timeout, self.began_at.elapsed());
         if self.is_interrupted() {
             let why = format!("{} was interrupted", self.card.identity.name(rank));
-            return Err(failure(ErrorKind::Aborted, vec![rank], why));
+            return Err(Error::joining(ErrorKind::Aborted, vec![rank], why));
         }
         if waited >= timeout {
             let (ranks, awaited) = awaited(self);
             let why = format!("rank {rank} waited {} for {awaited}", words::seconds(timeout));
-            return Err(failure(ErrorKind::Timeout, ranks, why));
+            return Err(Error::joining(ErrorKind::Timeout, ranks, why));
         }
         if waited >= self.next_notice {
             self.next_notice = waited + NOTICE_PERIOD;
@@ -182,7 +182,7 @@ impl<'a> Meeting<'a> {
             "another job has port {} at {}: choose another in OARLOCK_ADDRESS or MASTER_PORT",
             address.port, address.host
         );
-        Err(failure(ErrorKind::System, Vec::new(), why))
+        Err(Error::joining(ErrorKind::System, Vec::new(), why))
     }
 
     fn awaited(&self) -> Awaited {
@@ -212,9 +212,5 @@ pub(super) fn parse_entries<T: DeserializeOwned>(
 
 pub(super) fn nonsense() -> Error {
     let why = "a rank sent nonsense: install one release on all hosts";
-    failure(ErrorKind::Mismatch, Vec::new(), why)
-}
-
-fn failure(kind: ErrorKind, ranks: Vec<usize>, why: impl std::fmt::Display) -> Error {
-    Error::of(Failure::of_joining(kind, ranks, why))
+    Error::joining(ErrorKind::Mismatch, Vec::new(), why)
 }

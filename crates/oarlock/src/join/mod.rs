@@ -185,12 +185,12 @@ fn seat(cards: &[Card], reports: &[Report], transport: Transport) -> Result<Vec<
     if transport == Transport::Shm && !apart.is_empty() {
         let name = |rank: usize| members[rank].identity.name(rank);
         let why = format!(
-            "joining failed: the transport is shm, but {} can't share memory with {}. Run all ranks on \
+            "the transport is shm, but {} can't share memory with {}. Run all ranks on \
              one host, in one network namespace, or use the transport auto",
             words::name_all(&apart, name),
             name(0)
         );
-        return Err(Error::new(ErrorKind::LinkFailed, apart, why));
+        return Err(Error::joining(ErrorKind::LinkFailed, apart, why));
     }
     Ok(members)
 }

@@ -104,7 +104,7 @@ fn open_together(everyone: &Communicator, party: &Party, folder: &Path) -> Resul
         }
     };
     let cure = "Set OARLOCK_TRACE, or its option, to a folder that can be written, or unset it";
-    Err(Error::new(ErrorKind::System, failed, format!("joining failed: {fault}. {cure}")))
+    Err(Error::joining(ErrorKind::System, failed, format!("{fault}. {cure}")))
 }
 
 /// A name that sorts by time, and that no other job has.
