@@ -24,11 +24,14 @@ from harness import here
 # Long enough for a busy machine. Only a failing test waits it out.
 PATIENCE_S = 60
 LAUNCHER_PREFIXES = ("OARLOCK_", "RANK", "WORLD_SIZE", "MASTER_", "LOCAL_", "TORCHELASTIC_")
+# Whether ranks use the mechanisms of macOS, which Linux can be told to.
+IS_PORTABLE = sys.platform == "darwin" or os.environ.get("OARLOCK_PORTABLE") == "1"
 
 
 def environment(**settings):
     """This process's environment, less what a launcher may have put there."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHER_PREFIXES)}
+    kept |= {"OARLOCK_PORTABLE": 1} if IS_PORTABLE else {}
     # Without cached bytecode, each rank would spend seconds compiling NumPy and pytest.
     kept.pop("PYTHONDONTWRITEBYTECODE", None)
     path = [str(Path(__file__).parents[1]), *filter(None, [kept.get("PYTHONPATH")])]

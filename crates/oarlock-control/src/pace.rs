@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use oarlock_link::Probing;
+
 /// Kernels probe in whole seconds, so a shorter timeout would catch healthy hosts.
 const TIMEOUT_MIN: Duration = Duration::from_secs(2);
 const TIMEOUT_MAX: Duration = Duration::from_secs(1 << 30);
@@ -28,6 +30,11 @@ impl Pace {
     /// How often the kernel should ask for a sign of life on a quiet connection.
     pub fn probe_period(self) -> Duration {
         Duration::from_secs((self.timeout.as_secs() / 4).clamp(1, PROBE_SECONDS_MAX))
+    }
+
+    /// What the kernel is told.
+    pub fn probing(self) -> Probing {
+        Probing { period: self.probe_period(), timeout: self.timeout }
     }
 
     /// The silence after which the other ranks are asked whether they still hear a host.

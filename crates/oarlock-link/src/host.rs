@@ -6,6 +6,7 @@ use std::sync::atomic::fence;
 
 use oarlock_sys::{MAP_ALIGN, Mapping, SharedFile};
 
+use crate::spares::{self, Spares};
 use crate::{Doorbell, Topics};
 
 /// Two cache lines, since processors fetch them in pairs.
@@ -18,8 +19,8 @@ const PIPE_BYTES_MAX: usize = 512 << 10;
 
 /// One rank's view of its host's shared file. A *seat* is a rank's number within the host.
 ///
-/// The file holds the allocator's cursor and a doorbell for each seat, then a pipe for each ordered
-/// pair of seats, and then whatever is allocated.
+/// The file holds the allocator's cursor, a doorbell for each seat and the lists of spare blocks,
+/// then a pipe for each ordered pair of seats, and then whatever is allocated.
 #[derive(Debug)]
 pub struct Host {
     file: SharedFile,
@@ -61,12 +62,36 @@ impl Host {
         Doorbell { rings: self.front.half_word(offset), wanted: self.front.half_word(offset + 4) }
     }
 
-    /// Reserves zeroed bytes, and returns their offset. No offset is ever given out twice, so a
-    /// stale mapping never shows another owner's data.
+    /// Reserves zeroed bytes, and returns their offset.
     pub fn allocate(&self, len: usize) -> u64 {
+        let block_bytes = match self.spares() {
+            Some(spares) => match spares.take(len) {
+                Some(offset) => return offset,
+                None => spares::block_bytes(len),
+            },
+            None => len.next_multiple_of(MAP_ALIGN),
+        };
         let [cursor] = self.front.words(0);
-        self.pipe_offset(self.seats, 0)
-            + cursor.fetch_add(len.next_multiple_of(MAP_ALIGN) as u64, Relaxed)
+        self.pipe_offset(self.seats, 0) + cursor.fetch_add(block_bytes as u64, Relaxed)
+    }
+
+    /// Ends an allocation that no rank will write again. One that reads it late may see another
+    /// owner's data.
+    pub fn free(&self, offset: u64, len: usize) {
+        match self.spares() {
+            Some(spares) => spares.put(offset, len),
+            None => self.retire(offset, len),
+        }
+    }
+
+    /// Ends an allocation that a rank may yet write. Its offset is never given out again.
+    pub fn retire(&self, offset: u64, len: usize) {
+        self.file.release(offset, len.next_multiple_of(MAP_ALIGN));
+    }
+
+    fn spares(&self) -> Option<Spares<'_>> {
+        let tops = self.front.words(spares_offset(self.seats));
+        (!self.file.is_endless()).then_some(Spares { file: &self.file, tops })
     }
 
     /// The bytes that a pipe holds: a power of two.
@@ -89,6 +114,10 @@ impl Host {
     }
 }
 
+fn spares_offset(seats: usize) -> usize {
+    LINE_BYTES * (1 + seats)
+}
+
 fn front_bytes(seats: usize) -> usize {
-    (LINE_BYTES * (1 + seats)).next_multiple_of(MAP_ALIGN)
+    (spares_offset(seats) + size_of::<spares::Tops>()).next_multiple_of(MAP_ALIGN)
 }

@@ -16,6 +16,7 @@ mod lines;
 mod link;
 mod outbox;
 mod pipe;
+mod spares;
 mod switchboard;
 #[cfg(test)]
 mod tests;
@@ -29,7 +30,7 @@ pub use host::Host;
 pub use line::Hangup;
 pub use lines::{Event, LineId, Lines};
 pub use link::Link;
-pub use oarlock_sys::socket::Pulse;
+pub use oarlock_sys::socket::{Probing, Pulse};
 pub use switchboard::{Listener, Switchboard, listen};
 pub use transfer::{Outcome, Transfer};
 pub use wire::Wire;

@@ -5,8 +5,7 @@ use std::io::{self, ErrorKind, IoSlice, Read};
 use std::sync::Arc;
 
 use mio::net::TcpStream;
-use oarlock_sys::fork::Uninherited;
-use oarlock_sys::socket;
+use oarlock_sys::socket::Connection;
 
 use crate::handshake::Handshake;
 use crate::{Credentials, Refusal, random};
@@ -23,8 +22,7 @@ const QUEUED_MAX: usize = 4096;
 /// A buffer grows by at most this much beyond what has really arrived.
 const READ_BYTES: usize = 64 << 10;
 
-/// A TCP connection that a forked child does not hold open.
-pub(crate) type Socket = Uninherited<TcpStream>;
+pub(crate) type Socket = Connection<TcpStream>;
 
 /// Why a line ended.
 #[derive(Debug, thiserror::Error)]
@@ -113,7 +111,7 @@ impl Line {
     /// Writes what the socket takes. `hear` reports a broken line, after all that came on it.
     pub(crate) fn flush(&mut self) {
         while let Some(bytes) = self.outgoing.front() {
-            match socket::send(&*self.socket, &[IoSlice::new(&bytes[self.written..])]) {
+            match self.socket.send(&[IoSlice::new(&bytes[self.written..])]) {
                 Ok(len) => self.written += len,
                 Err(error) if is_not_yet(&error) => break,
                 // This follows a plain close, or an error that has been reported.

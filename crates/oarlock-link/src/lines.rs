@@ -44,6 +44,11 @@ pub trait Lines<M> {
     /// `None` unless the other end's kernel has taken the call.
     fn pulse(&self, id: LineId) -> Option<Pulse>;
 
+    /// If not, a line's pulse stays good until something that was sent on it goes unanswered.
+    fn hears_probes(&self) -> bool {
+        true
+    }
+
     /// The addresses of this end of a line and of the other.
     fn ends(&self, id: LineId) -> Option<(SocketAddr, SocketAddr)>;
 }

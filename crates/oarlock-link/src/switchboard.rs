@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Registry, Token, Waker};
 use oarlock_sys::fork::Uninherited;
-use oarlock_sys::socket::{self, Pulse};
+use oarlock_sys::socket::{self, Connection, Probing, Pulse};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, Type};
@@ -40,7 +40,7 @@ pub struct Switchboard<M> {
     registry: Arc<Registry>,
     readiness: Events,
     credentials: Credentials,
-    probe_period: Duration,
+    probing: Probing,
     listeners: Vec<Listener>,
     has_backlog: bool,
     accept_fault: Option<io::Error>,
@@ -64,21 +64,20 @@ pub fn listen(address: SocketAddr) -> io::Result<Listener> {
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
-    socket.listen(i32::MAX)?;
+    socket.listen(socket::backlog_max())?;
     Ok(Uninherited::new(TcpListener::from_std(socket.into())))
 }
 
 impl<M: Serialize + DeserializeOwned> Switchboard<M> {
-    /// A switchboard with no lines, whose handshakes use `credentials`. The kernel asks for a
-    /// sign of life on each line and wire that has been quiet for `probe_period`, in whole seconds.
-    pub fn new(credentials: Credentials, probe_period: Duration) -> io::Result<Switchboard<M>> {
+    /// A switchboard with no lines, whose handshakes use `credentials`.
+    pub fn new(credentials: Credentials, probing: Probing) -> io::Result<Switchboard<M>> {
         let poll = Poll::new()?;
         Ok(Switchboard {
             registry: Arc::new(poll.registry().try_clone()?),
             poll,
             readiness: Events::with_capacity(256),
             credentials,
-            probe_period,
+            probing,
             listeners: Vec::new(),
             has_backlog: false,
             accept_fault: None,
@@ -121,9 +120,8 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
 
     /// Waits a moment, until the peers' kernels have all that was sent to them. Events are dropped.
     pub fn flush(&mut self) {
-        let is_flushed = |line: &Line| {
-            !line.is_open() || line.is_flushed() && !socket::has_unacknowledged(&*line.socket)
-        };
+        let is_flushed =
+            |line: &Line| !line.is_open() || line.is_flushed() && !line.socket.has_unacknowledged();
         let deadline = Instant::now() + FLUSH_LIMIT;
         while !self.lines.values().all(is_flushed) && Instant::now() < deadline {
             self.next(Some(Duration::from_millis(1)));
@@ -192,6 +190,8 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
                         }
                     }
                     Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                    // The caller has given up.
+                    Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                     Err(error) => (self.has_backlog, self.accept_fault) = (true, Some(error)),
                 }
             }
@@ -204,11 +204,10 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
     }
 
     fn add(&mut self, socket: TcpStream, is_dialer: bool) -> io::Result<LineId> {
-        let mut line = Line::new(Uninherited::new(socket), self.credentials.clone(), is_dialer)?;
+        let socket = Connection::new(socket, self.probing)?;
+        let mut line = Line::new(socket, self.credentials.clone(), is_dialer)?;
         let id = LineId(FIRST_LINE + self.lines_made);
         self.lines_made += 1;
-        line.socket.set_nodelay(true)?;
-        socket::keep_probing(&*line.socket, self.probe_period)?;
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.registry.register(&mut *line.socket, Token(id.0), interest)?;
         self.lines.insert(id, line);
@@ -234,6 +233,9 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
                     Event::Closed(id, io::Error::new(ErrorKind::InvalidData, error).into())
                 }
             },
+            Err(Hangup::Broken(error)) if !line.is_open() => {
+                Event::Closed(id, socket::explain_dial(error).into())
+            }
             Err(hangup) => Event::Closed(id, hangup),
         };
         match &event {
@@ -248,7 +250,7 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
 
 impl<M: Serialize + DeserializeOwned> Lines<M> for Switchboard<M> {
     fn dial(&mut self, address: SocketAddr) -> io::Result<LineId> {
-        self.add(TcpStream::connect(address)?, true)
+        self.add(TcpStream::connect(address).map_err(socket::explain_dial)?, true)
     }
 
     fn admit(&mut self, id: LineId) {
@@ -272,7 +274,11 @@ impl<M: Serialize + DeserializeOwned> Lines<M> for Switchboard<M> {
     }
 
     fn pulse(&self, id: LineId) -> Option<Pulse> {
-        socket::pulse(&*self.lines.get(&id)?.socket)
+        self.lines.get(&id)?.socket.pulse()
+    }
+
+    fn hears_probes(&self) -> bool {
+        socket::hears_probes()
     }
 
     fn ends(&self, id: LineId) -> Option<(SocketAddr, SocketAddr)> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use mio::{Interest, Registry, Token};
-use oarlock_sys::socket::{self, Pulse};
+use oarlock_sys::socket::Pulse;
 
 use crate::line::Socket;
 use crate::pipe::Pipe;
@@ -48,7 +48,7 @@ impl Wire {
     pub(crate) fn write(&mut self, parts: [&[u8]; 2]) -> io::Result<usize> {
         match &mut self.0 {
             Kind::Shared { outgoing, .. } => Ok(outgoing.write(parts)),
-            Kind::Tcp(tcp) => or_later(socket::send(&*tcp.socket, &parts.map(IoSlice::new))),
+            Kind::Tcp(tcp) => or_later(tcp.socket.send(&parts.map(IoSlice::new))),
         }
     }
 
@@ -85,12 +85,12 @@ impl Wire {
 
     pub(crate) fn pulse(&self) -> Option<Pulse> {
         let Kind::Tcp(tcp) = &self.0 else { return None };
-        socket::pulse(&*tcp.socket)
+        tcp.socket.pulse()
     }
 
     /// Whether closing now could lose bytes that were written.
     pub(crate) fn is_delivering(&self) -> bool {
-        matches!(&self.0, Kind::Tcp(tcp) if socket::has_unacknowledged(&*tcp.socket))
+        matches!(&self.0, Kind::Tcp(tcp) if tcp.socket.has_unacknowledged())
     }
 }
 

@@ -1,6 +1,5 @@
 //! Internal to oarlock: all that differs between operating systems.
 //!
-//! A platform supplies:
 //! - `memory`: a sparse file in memory, with no name, that processes can map;
 //! - `mailbox`: a way to hand that file to a process on the same host, and to no other;
 //! - `futex`: a wait on a word of shared memory that another process can end;
@@ -8,16 +7,47 @@
 //! - `fork`: descriptors that a forked child does not keep open;
 //! - `machine`: who and where this process is, and the cores that it may use;
 //! - `process`: starting, pinning and ending the ranks of a local job.
+//!
+//! Each is written for what macOS has, and defers to `linux` where that has something better.
+//! `darwin` holds the few calls that only macOS answers. On Linux it is a stand-in with the same
+//! limits, so that [`portable`] can run everything else there.
 
+#[cfg(not(any(target_os = "linux", target_os = "macos")))]
+compile_error!("oarlock runs on Linux and macOS");
+
+/// Returns the value from the calling function if Linux's own mechanisms are in use.
+macro_rules! return_on_linux {
+    ($value:expr) => {
+        #[cfg(target_os = "linux")]
+        if !$crate::portable::is_on() {
+            return $value;
+        }
+    };
+}
+
+#[cfg_attr(target_os = "macos", path = "darwin/real.rs")]
+#[cfg_attr(target_os = "linux", path = "darwin/stand_in.rs")]
+mod darwin;
+#[cfg(test)]
+#[path = "darwin/tests.rs"]
+mod darwin_tests;
 pub mod fork;
-pub mod futex;
+#[cfg(target_os = "linux")]
+mod linux;
 pub mod machine;
 mod mailbox;
 mod memory;
+pub mod portable;
 pub mod process;
+mod pulse;
 pub mod socket;
 mod span;
 
-pub use mailbox::Mailbox;
+/// Sleeping on a word that may be shared with other processes.
+pub mod futex {
+    pub use crate::darwin::{wait, wake_all};
+}
+
+pub use mailbox::{Delivery, Mailbox};
 pub use memory::{MAP_ALIGN, Mapping, SharedFile, page_bytes};
 pub use span::Span;

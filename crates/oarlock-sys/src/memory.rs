@@ -5,17 +5,20 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
+use rustix::shm::{self, Mode, OFlags};
 
-use crate::Span;
+#[cfg(target_os = "linux")]
+use crate::linux;
+use crate::{Span, darwin, machine, mailbox, portable};
 
 /// What every mapped offset is a multiple of: the largest page size of any platform.
 pub const MAP_ALIGN: usize = 64 << 10;
 
-/// So large that no offset need ever be used twice. Only the pages in use take memory.
-const FILE_BYTES: u64 = 1 << 60;
+/// A file whose ranges are used again is this many times the machine's memory. Only the pages in
+/// use take any, but macOS's tables for paging a file out grow with its size.
+const FILE_PER_MEMORY: u64 = 16;
 
 /// The size of a page: a power of two.
 #[inline]
@@ -33,18 +36,34 @@ pub struct SharedFile {
 impl SharedFile {
     /// A new file, all zeros.
     pub fn create() -> io::Result<SharedFile> {
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let descriptor = fs::memfd_create("oarlock", flags)?;
-        // Going past `ulimit -f` would raise a signal.
-        let len = getrlimit(Resource::Fsize).current.map_or(FILE_BYTES, |max| max.min(FILE_BYTES));
-        fs::ftruncate(&descriptor, len)?;
-        // A file that can't shrink can't raise SIGBUS. Some sandboxes have no seals.
-        let _ = fs::fcntl_add_seals(&descriptor, SealFlags::SHRINK);
-        Ok(SharedFile { descriptor, len })
+        return_on_linux!(SharedFile::adopt(linux::memory::create()?));
+        let mut secret = [0; 32];
+        getrandom::fill(&mut secret).map_err(io::Error::other)?;
+        let name = mailbox::name_of(&secret);
+        let object = SharedFile::create_named(&name)?;
+        shm::unlink(name)?;
+        SharedFile::size(object)
+    }
+
+    /// What a sandbox must allow for a file to be made.
+    pub fn made_by() -> &'static str {
+        return_on_linux!("memfd_create");
+        "shm_open"
+    }
+
+    /// An object with no size yet, which only this user can open.
+    pub(crate) fn create_named(name: &str) -> io::Result<OwnedFd> {
+        let flags = OFlags::CREATE | OFlags::EXCL | OFlags::RDWR;
+        Ok(darwin::shm_open(name, flags, Mode::RUSR | Mode::WUSR)?)
+    }
+
+    pub(crate) fn size(object: OwnedFd) -> io::Result<SharedFile> {
+        darwin::ftruncate(&object, allowed_len(FILE_PER_MEMORY * machine::memory_bytes() as u64))?;
+        SharedFile::adopt(object)
     }
 
     pub(crate) fn adopt(descriptor: OwnedFd) -> io::Result<SharedFile> {
-        let len = fs::fstat(&descriptor)?.st_size as u64;
+        let len = rustix::fs::fstat(&descriptor)?.st_size as u64;
         Ok(SharedFile { descriptor, len })
     }
 
@@ -55,17 +74,34 @@ impl SharedFile {
     /// Maps `len` bytes from `offset`, a multiple of [`MAP_ALIGN`].
     pub fn map(&self, offset: u64, len: usize) -> io::Result<Mapping> {
         if offset.checked_add(len as u64).is_none_or(|end| end > self.len) {
-            return Err(io::Error::other("the limit on file size is too low: raise `ulimit -f`"));
+            return Err(io::Error::other(format!(
+                "the host's shared memory ends at {} bytes: raise `ulimit -f`, or hold fewer \
+                 groups and buffers from `empty`",
+                self.len
+            )));
         }
-        MmapOptions::new().offset(offset).len(len).map_raw(&self.descriptor).map(Mapping)
+        MmapOptions::new().offset(offset).len(len).map_raw(&self.descriptor()).map(Mapping)
     }
 
-    /// Gives a range's memory back to the system. It then reads as zeros.
-    pub fn release(&self, offset: u64, len: usize) {
-        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        // If this fails, the memory goes back when the job ends.
-        let _ = fs::fallocate(&self.descriptor, flags, offset, len as u64);
+    /// Whether the file is so large, and [`release`](Self::release) so sure, that no range need be
+    /// used twice.
+    pub fn is_endless(&self) -> bool {
+        !portable::is_on()
     }
+
+    /// Offers the system the memory of a range that will never be used again.
+    pub fn release(&self, offset: u64, len: usize) {
+        return_on_linux!(linux::memory::punch_hole(self.descriptor(), offset, len));
+        if let Ok(pages) = self.map(offset, len) {
+            darwin::disown(&pages);
+        }
+    }
+}
+
+/// Going past `ulimit -f` would raise a signal.
+pub(crate) fn allowed_len(wanted: u64) -> u64 {
+    let len = getrlimit(Resource::Fsize).current.map_or(wanted, |max| max.min(wanted));
+    len - len % MAP_ALIGN as u64
 }
 
 /// A part of a [`SharedFile`] in this process's address space.

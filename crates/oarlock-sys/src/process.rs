@@ -4,10 +4,13 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::{fs, mem, ptr};
+use std::{mem, ptr};
 
 pub use rustix::process::Signal;
 use rustix::process::{Pid, WaitOptions, getpgid, kill_process, kill_process_group, waitpid};
+
+#[cfg(target_os = "linux")]
+use crate::linux;
 
 /// The guard leads the family's process group. Each line that it reads lists the launcher's
 /// children. The end of its input means that the launcher is done or dead, so it kills those with
@@ -20,7 +23,7 @@ echo
 while read -r line; do members=$line; done
 end() {
     kill -STOP "$1"
-    for child in $(cat /proc/"$1"/task/*/children || pgrep -P "$1"); do end "$child"; done
+    for child in $(LIST_CHILDREN); do end "$child"; done
     kill -KILL "$1"
 }
 for member in $members; do end "$member"; done
@@ -42,7 +45,7 @@ impl Family {
     pub fn new() -> io::Result<Family> {
         let strangers = children();
         let mut guard = Command::new("/bin/sh")
-            .args(["-c", GUARD])
+            .args(["-c", &GUARD.replace("LIST_CHILDREN", list_children())])
             .process_group(0)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -127,21 +130,22 @@ impl Drop for Family {
     }
 }
 
-/// This process's children, where the system lists them.
+/// A shell command that lists the children of process `$1`.
+fn list_children() -> &'static str {
+    return_on_linux!(linux::process::LIST_CHILDREN);
+    r#"pgrep -P "$1""#
+}
+
+/// This process's children, where it can have some that it did not start.
 fn children() -> Vec<Pid> {
-    let threads = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
-    let lists =
-        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
-    let list = lists.collect::<Vec<_>>().join(" ");
-    list.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+    return_on_linux!(linux::process::children());
+    Vec::new()
 }
 
 /// Makes descendants whose parent dies children of this process, where the system can.
+#[cfg_attr(target_os = "macos", expect(unused_variables))]
 fn adopt_orphans(adopt: bool) {
-    #[cfg(target_os = "linux")]
-    let _ = rustix::process::set_child_subreaper(adopt.then(rustix::process::getpid));
-    #[cfg(not(target_os = "linux"))]
-    let _ = adopt;
+    return_on_linux!(linux::process::adopt_orphans(adopt));
 }
 
 /// Whether this process ignores a signal, as it does `HUP` under `nohup`.
@@ -185,41 +189,15 @@ pub fn peak_memory_bytes() -> u64 {
     usage.ru_maxrss as u64 * if cfg!(target_os = "macos") { 1 } else { 1024 }
 }
 
-pub use affinity::{pin_thread, pinnable_cpus};
-
-#[cfg(target_os = "linux")]
-mod affinity {
-    use rustix::thread::{CpuSet, sched_setaffinity};
-
-    /// The CPUs that this thread may be pinned to: one of each core, and then their siblings.
-    pub fn pinnable_cpus() -> Vec<usize> {
-        let mut cpus = crate::machine::allowed_cores();
-        cpus.sort_by_cached_key(|&cpu| first_of_core(cpu).is_some_and(|first| first != cpu));
-        cpus
-    }
-
-    /// Keeps this thread on one of [`pinnable_cpus`], and returns whether the system agreed.
-    pub fn pin_thread(cpu: usize) -> bool {
-        let mut only = CpuSet::new();
-        only.set(cpu);
-        sched_setaffinity(None, &only).is_ok()
-    }
-
-    fn first_of_core(cpu: usize) -> Option<usize> {
-        let path = format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
-        std::fs::read_to_string(path).ok()?.trim().split([',', '-']).next()?.parse().ok()
-    }
+/// The CPUs that this thread may be pinned to: one of each core, and then their siblings.
+pub fn pinnable_cpus() -> Vec<usize> {
+    return_on_linux!(linux::process::pinnable_cpus());
+    Vec::new()
 }
 
-#[cfg(not(target_os = "linux"))]
-mod affinity {
-    /// No CPUs: this system does not pin threads.
-    pub fn pinnable_cpus() -> Vec<usize> {
-        Vec::new()
-    }
-
-    /// Returns `false`: this system does not pin threads.
-    pub fn pin_thread(_cpu: usize) -> bool {
-        false
-    }
+/// Keeps this thread on one of [`pinnable_cpus`], and returns whether the system agreed.
+#[cfg_attr(target_os = "macos", expect(unused_variables))]
+pub fn pin_thread(cpu: usize) -> bool {
+    return_on_linux!(linux::process::pin_thread(cpu));
+    false
 }

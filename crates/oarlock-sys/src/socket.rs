@@ -1,34 +1,102 @@
 //! What TCP sockets need beyond the standard library.
 
-use std::io::{self, IoSlice};
-use std::mem;
+use std::io::{self, ErrorKind, IoSlice};
+use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::net::{self, SendAncillaryBuffer, SendFlags, sockopt};
 
-/// Writes what fits. A closed connection is an error, never SIGPIPE.
-#[inline]
-pub fn send(socket: impl AsFd, parts: &[IoSlice]) -> io::Result<usize> {
-    Ok(net::sendmsg(socket, parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?)
+use crate::fork::Uninherited;
+#[cfg(target_os = "linux")]
+use crate::linux;
+use crate::pulse::Ledger;
+pub use crate::pulse::{Probing, Pulse};
+use crate::{darwin, portable};
+
+/// The most unanswered probes that Linux can be told to put up with.
+const PROBES_MAX: u32 = 127;
+
+/// A TCP connection that sends at once, probes when quiet, and is not open in a forked child.
+#[derive(Debug)]
+pub struct Connection<S: AsRawFd> {
+    socket: Uninherited<S>,
+    ledger: Ledger,
 }
 
-/// Whether the peer's kernel has yet to acknowledge some of what was written, and still might.
-pub fn has_unacknowledged(socket: impl AsFd) -> bool {
-    let mut bytes: libc::c_int = 0;
-    // SAFETY: this request stores one int.
-    let status = unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
-    status == 0 && bytes > 0 && net::getpeername(socket).is_ok()
+impl<S: AsFd + AsRawFd> Connection<S> {
+    /// Takes a socket that is connected or connecting, and on which nothing has been written.
+    pub fn new(socket: S, probing: Probing) -> io::Result<Connection<S>> {
+        let socket = Uninherited::new(socket);
+        let outcome = darwin::set_options(socket.as_fd(), |socket| {
+            sockopt::set_tcp_nodelay(socket, true)?;
+            // First, or macOS would time the first probe by its default of two hours.
+            sockopt::set_socket_keepalive(socket, true)?;
+            sockopt::set_tcp_keepintvl(socket, probing.period)?;
+            sockopt::set_tcp_keepcnt(socket, probe_count(probing))?;
+            Ok(sockopt::set_tcp_keepidle(socket, probing.period)?)
+        });
+        // If the connection has ended already, reading it gives the real cause.
+        if outcome.is_err() && darwin::send_queue(socket.as_fd()).is_some() {
+            outcome?;
+        }
+        Ok(Connection { socket, ledger: Ledger::new(probing) })
+    }
+
+    /// Writes what fits. A closed connection is an error, never SIGPIPE. All writes must go here.
+    #[inline]
+    pub fn send(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
+        // rustix does not know that macOS has the flag.
+        let flags = SendFlags::from_bits_retain(libc::MSG_NOSIGNAL as _);
+        let len = net::sendmsg(&*self.socket, parts, &mut SendAncillaryBuffer::default(), flags)?;
+        self.ledger.written_bytes += len as u64;
+        Ok(len)
+    }
+
+    /// Whether the peer's kernel has yet to acknowledge some of what was written, and still might.
+    pub fn has_unacknowledged(&self) -> bool {
+        return_on_linux!(linux::tcp::has_unacknowledged(self.as_fd()));
+        darwin::send_queue(self.as_fd()).is_some_and(|queue| queue.bytes > 0)
+    }
+
+    /// `None` unless the connection is established. See [`hears_probes`].
+    pub fn pulse(&self) -> Option<Pulse> {
+        return_on_linux!(linux::tcp::pulse(self.as_fd()));
+        let queue = darwin::send_queue(self.as_fd()).filter(|queue| queue.is_established)?;
+        Some(self.ledger.pulse(queue, Instant::now()))
+    }
 }
 
-/// Makes this kernel ask the peer's for a sign of life whenever it has had none for `period`.
-pub fn keep_probing(socket: impl AsFd, period: Duration) -> io::Result<()> {
-    /// The most that Linux allows. It is for the caller to give up, not the kernel.
-    const PROBES_MAX: u32 = 127;
-    sockopt::set_tcp_keepidle(&socket, period)?;
-    sockopt::set_tcp_keepintvl(&socket, period)?;
-    sockopt::set_tcp_keepcnt(&socket, PROBES_MAX)?;
-    Ok(sockopt::set_socket_keepalive(&socket, true)?)
+impl<S: AsRawFd> Deref for Connection<S> {
+    type Target = S;
+
+    fn deref(&self) -> &S {
+        &self.socket
+    }
+}
+
+impl<S: AsRawFd> DerefMut for Connection<S> {
+    fn deref_mut(&mut self) -> &mut S {
+        &mut self.socket
+    }
+}
+
+/// Whether a pulse shows that probes go unanswered. If not, a connection on which nothing is sent
+/// seems well until it ends, a period after the timeout.
+pub fn hears_probes() -> bool {
+    !portable::is_on()
+}
+
+fn probe_count(Probing { period, timeout }: Probing) -> u32 {
+    // It is for the caller to give up, not the kernel.
+    return_on_linux!(PROBES_MAX);
+    (timeout.div_duration_f64(period).ceil() as u32).clamp(1, PROBES_MAX)
+}
+
+/// The most callers that a listener can keep waiting.
+pub fn backlog_max() -> i32 {
+    return_on_linux!(i32::MAX);
+    128
 }
 
 /// Makes closing the socket reset the connection, where the end of its process would close it.
@@ -36,31 +104,13 @@ pub fn reset_on_close(socket: impl AsFd) -> io::Result<()> {
     Ok(sockopt::set_socket_linger(socket, Some(Duration::ZERO))?)
 }
 
-/// The signs of life from the kernel at a connection's other end. It gives them even for a
-/// process that is stopped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pulse {
-    /// The time since the last one.
-    pub silence: Duration,
-    /// Whether it has been asked twice since. A kernel whose buffer is full is rarely asked.
-    pub is_overdue: bool,
-}
-
-/// `None` unless the connection is established.
-pub fn pulse(socket: impl AsFd) -> Option<Pulse> {
-    const ESTABLISHED: u8 = 1;
-    // SAFETY: all zeros is a valid `tcp_info`, and the call fills in at most `len` bytes of it.
-    let info = unsafe {
-        let mut info: libc::tcp_info = mem::zeroed();
-        let (descriptor, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as _);
-        let into = (&raw mut info).cast();
-        libc::getsockopt(descriptor, libc::IPPROTO_TCP, libc::TCP_INFO, into, &mut len);
-        info
-    };
-    let silence_ms = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
-    let is_resending = info.tcpi_retransmits >= 2 && info.tcpi_last_data_sent < silence_ms;
-    (info.tcpi_state == ESTABLISHED).then(|| Pulse {
-        silence: Duration::from_millis(silence_ms.into()),
-        is_overdue: info.tcpi_probes >= 2 || is_resending,
-    })
+/// Adds to a dial's failure what the system's own words leave out.
+pub fn explain_dial(error: io::Error) -> io::Error {
+    const PERMISSION: &str = "macOS says this too when the app that started the rank lacks the \
+        Local Network permission: grant it in System Settings > Privacy & Security > Local Network";
+    return_on_linux!(error);
+    match error.kind() {
+        kind @ ErrorKind::HostUnreachable => io::Error::new(kind, format!("{error}. {PERMISSION}")),
+        _ => error,
+    }
 }

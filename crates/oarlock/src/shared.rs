@@ -10,7 +10,7 @@ use std::{fmt, slice};
 
 use oarlock_link::Host;
 use oarlock_sys::fork::Generation;
-use oarlock_sys::{MAP_ALIGN, Mapping, Span};
+use oarlock_sys::{Mapping, Span};
 
 use crate::{Element, Error, Result, lock, log};
 
@@ -136,9 +136,9 @@ impl<T: Element> DerefMut for Shared<T> {
 impl<T: Element> Drop for Shared<T> {
     fn drop(&mut self) {
         if !self.heap.generation.is_inherited() {
-            lock(&self.heap.blocks).remove(&self.start().addr());
-            let bytes = (self.len * size_of::<T>()).next_multiple_of(MAP_ALIGN);
-            self.heap.host.file().release(self.offset, bytes);
+            let block = lock(&self.heap.blocks).remove(&self.start().addr());
+            let end = if block.is_some_and(|it| it.is_revoked) { Host::retire } else { Host::free };
+            end(&self.heap.host, self.offset, self.len * size_of::<T>());
         }
     }
 }

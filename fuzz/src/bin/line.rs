@@ -63,7 +63,8 @@ fn check_reach() {
 
 /// The listener's end, and the dialer's.
 fn connect() -> [End; 2] {
-    let new = || Switchboard::new(Credentials::new(b"job", b"secret"), Duration::from_secs(1));
+    let probing = socket::Probing { period: Duration::from_secs(1), timeout: Duration::MAX };
+    let new = || Switchboard::new(Credentials::new(b"job", b"secret"), probing);
     let [mut listening, mut dialing] = [new().unwrap(), new().unwrap()];
     let listener = listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
     let to_listener = TcpStream::connect(listener.local_addr().unwrap()).unwrap();

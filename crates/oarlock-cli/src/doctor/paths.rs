@@ -53,18 +53,23 @@ fn shm() -> Result<String, Off> {
         file.map(0, MAP_ALIGN).map_err(|it| format!("could not map shared memory: {it}"))
     };
     let file = SharedFile::create().map_err(|cause| {
-        format!("could not create shared memory: {cause}. Let the sandbox allow memfd_create")
+        format!(
+            "could not create shared memory: {cause}. Let the sandbox allow {}",
+            SharedFile::made_by()
+        )
     })?;
-    let ours = map(&file)?;
+    map(&file)?;
     if raw::chosen_transport() == Ok(Transport::Tcp) {
         return Err(Off::Unused("OARLOCK_TRANSPORT is tcp. Unset it, or set it to auto"));
     }
-    let theirs = map(&hand_over(&file).map_err(|cause| {
+    let [ours, theirs] = hand_over().map_err(|cause| {
         format!(
-            "could not hand shared memory over: {cause}. Let the sandbox pass descriptors over \
-             abstract Unix sockets; until then, TCP is used"
+            "could not hand shared memory over: {cause}. Let the sandbox allow {}; until then, TCP \
+             is used",
+            Mailbox::relies_on()
         )
-    })?)?;
+    })?;
+    let (ours, theirs) = (map(&ours)?, map(&theirs)?);
     ours.words::<1>(0)[0].store(MARK, Relaxed);
     if theirs.words::<1>(0)[0].load(Relaxed) != MARK {
         return Err(Off::Broken(
@@ -74,12 +79,15 @@ fn shm() -> Result<String, Off> {
     Ok("between ranks of this machine that are in one network namespace".into())
 }
 
-fn hand_over(file: &SharedFile) -> io::Result<SharedFile> {
+/// A file as its sender has it, and as its receiver does.
+fn hand_over() -> io::Result<[SharedFile; 2]> {
+    let mut token = [0; 32];
+    getrandom::fill(&mut token).map_err(io::Error::other)?;
     // Containers may share a network, and still have the same process ids.
     let name = format!("oarlock-doctor-{:x}", getrandom::u64().map_err(io::Error::other)?);
-    let (mailbox, token) = (Mailbox::open(&name)?, [0; 32]);
-    Mailbox::post(&name, &token, file)?;
-    mailbox.collect(&token)
+    let delivery = Mailbox::open(&name).expect(token);
+    let sent = delivery.send(&[name])?;
+    Ok([sent, delivery.collect()?.ok_or_else(|| io::Error::other("it did not arrive"))?])
 }
 
 fn tcp() -> Result<String, Off> {

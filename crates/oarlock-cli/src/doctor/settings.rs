@@ -5,6 +5,7 @@ use std::env;
 use std::time::Duration;
 
 use oarlock::raw;
+use oarlock_sys::portable;
 
 use super::report::{Finding, Kind};
 
@@ -14,6 +15,10 @@ const SLIPS_MAX: usize = 3;
 pub fn examine() -> (BTreeMap<String, Option<String>>, Vec<Finding>) {
     let (mut shown, mut findings) = (BTreeMap::new(), Vec::new());
     for (name, value) in that_are_set() {
+        if name == portable::VARIABLE {
+            shown.insert(name, Some(value));
+            continue;
+        }
         let is_known = raw::variables().any(|known| known == name);
         let fault = match is_known {
             true => raw::check_variable(&name).err().map(|error| error.to_string()),

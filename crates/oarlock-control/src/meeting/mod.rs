@@ -3,6 +3,7 @@
 mod guest;
 mod hub;
 
+use std::io;
 use std::net::SocketAddr;
 use std::time::Instant;
 
@@ -172,6 +173,7 @@ impl Seat {
 fn lost(rank: usize, name: &str, hangup: Option<&Hangup>) -> Failure {
     let fate = match hangup {
         Some(Hangup::Closed) => "died",
+        Some(Hangup::Broken(error)) if error.kind() == io::ErrorKind::TimedOut => "fell silent",
         Some(_) => "died or lost its connection",
         None => "fell silent",
     };

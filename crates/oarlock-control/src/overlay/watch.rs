@@ -9,7 +9,7 @@ use oarlock_link::{Hangup, LineId, Lines};
 use super::Surroundings;
 use super::roll::{Doubt, Standing};
 use crate::Message;
-use crate::news::Purpose;
+use crate::news::{Purpose, Said};
 
 /// After a plain close, how long a neighbour that can't be dialed has to come back.
 const RETURN_LIMIT: Duration = Duration::from_millis(400);
@@ -28,6 +28,7 @@ pub(super) struct Watch {
     lines: [Option<LineId>; 2],
     dial_from: Instant,
     heard_at: Option<Instant>,
+    prompt_at: Instant,
     /// If so the neighbour has the lines in use, and would say on them that it is leaving.
     pub(super) has_had_news: bool,
     /// When a line was closed in the plain way, if none has been made since.
@@ -37,7 +38,15 @@ pub(super) struct Watch {
 impl Watch {
     pub(super) fn new(member: usize, dial_from: Instant) -> Watch {
         let lines = [None; 2];
-        Watch { member, lines, dial_from, heard_at: None, has_had_news: false, closed_at: None }
+        Watch {
+            member,
+            lines,
+            dial_from,
+            heard_at: None,
+            prompt_at: dial_from,
+            has_had_news: false,
+            closed_at: None,
+        }
     }
 
     pub(super) fn news_line(&self) -> Option<LineId> {
@@ -76,9 +85,11 @@ impl Watch {
 
     /// Dials in place of each line that is missing or gets no answer, and notes any sign of life.
     pub(super) fn mend(&mut self, it: &mut Surroundings<impl Lines<Message>>) {
+        self.prompt(it);
         for (purpose, line) in PURPOSES.into_iter().zip(self.lines) {
             let goal = (self.member, purpose);
-            let calls = line.into_iter().chain(it.dialer.calls(goal));
+            let witness = line.filter(|_| purpose == Purpose::News || it.lines.hears_probes());
+            let calls = witness.into_iter().chain(it.dialer.calls(goal));
             let silence = calls.filter_map(|line| it.lines.pulse(line)).map(|it| it.silence).min();
             self.heard_at =
                 self.heard_at.max(silence.and_then(|it_was| it.now.checked_sub(it_was)));
@@ -91,6 +102,17 @@ impl Watch {
             } else if !is_sound {
                 it.dialer.want(goal, self.dial_from.max(it.now));
             }
+        }
+    }
+
+    /// Where probes are not heard, gives the neighbour's kernel something to acknowledge. The second
+    /// line must stay empty, and so tells nothing there until it ends.
+    fn prompt(&mut self, it: &mut Surroundings<impl Lines<Message>>) {
+        if !it.lines.hears_probes() && !it.dialer.is_beside(self.member) && it.now >= self.prompt_at
+        {
+            let nothing = Said::News { notices: Vec::new(), standings: Vec::new() };
+            it.lines.send(self.news_line(), &Message(nothing));
+            self.prompt_at = it.now + it.pace.probing().prompt_period();
         }
     }
 

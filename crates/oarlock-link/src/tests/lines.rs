@@ -2,7 +2,7 @@ use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
-use super::{PATIENCE, Posted, link, pattern, pump_until};
+use super::{PATIENCE, PROBING, Posted, link, pattern, pump_until};
 use crate::{Channel, Credentials, Event, Hangup, LineId, Lines, Refusal, Switchboard, listen};
 
 type Board = Switchboard<Vec<u8>>;
@@ -10,7 +10,7 @@ type Board = Switchboard<Vec<u8>>;
 /// A listener, a dialer with this secret, and the listener's address.
 fn boards(secret: &str) -> ([Board; 2], SocketAddr) {
     let board =
-        |secret: &str| Board::new(Credentials::new(b"job", secret.as_bytes()), PATIENCE).unwrap();
+        |secret: &str| Board::new(Credentials::new(b"job", secret.as_bytes()), PROBING).unwrap();
     let mut boards = ["secret", secret].map(board);
     let listener = listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
     let address = listener.local_addr().unwrap();
@@ -46,7 +46,7 @@ fn messages_arrive_whole_and_before_the_hangup() {
     for len in [0, 5 << 20, 1] {
         boards[1].send([line], &pattern(len, len));
         if len == 1 {
-            boards[1] = Board::new(Credentials::new(b"", b""), PATIENCE).unwrap();
+            boards[1] = Board::new(Credentials::new(b"", b""), PROBING).unwrap();
         }
         let [event, _] = events(&mut boards, [true, false]);
         assert!(matches!(event, Some(Event::Message(_, bytes)) if bytes == pattern(len, len)));

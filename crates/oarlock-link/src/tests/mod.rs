@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::{Poll, Token};
-use oarlock_sys::fork::Uninherited;
-use oarlock_sys::{Mailbox, SharedFile, Span};
+use oarlock_sys::socket::{Connection, Probing};
+use oarlock_sys::{Mailbox, Span};
 
 use crate::{Channel, Host, Link, Stamp, Transfer, Wire};
 
@@ -33,12 +33,18 @@ impl Random {
     }
 }
 
+const PROBING: Probing =
+    Probing { period: Duration::from_secs(1), timeout: Duration::from_secs(60) };
+
 /// Pipes that hold 16 KiB, so that most frames are cut.
 fn pipes() -> [Wire; 2] {
-    let name = blake3::Hash::from(crate::random::<32>().unwrap()).to_hex();
-    let (mailbox, file) = (Mailbox::open(&name).unwrap(), SharedFile::create().unwrap());
-    Mailbox::post(&name, &[0; 32], &file).unwrap();
-    [(file, 0), (mailbox.collect(&[0; 32]).unwrap(), 1)].map(|(file, seat)| {
+    let token = crate::random().unwrap();
+    let name = blake3::hash(&token).to_string();
+    let delivery = Mailbox::open(&name).expect(token);
+    let files = [delivery.send(&[name]).unwrap(), delivery.collect().unwrap().unwrap()];
+    let mut seats = 0..;
+    files.map(|file| {
+        let seat = seats.next().unwrap();
         Wire::shared(&Arc::new(Host::new(file, seat, 256).unwrap()), 1 - seat).unwrap()
     })
 }
@@ -49,8 +55,7 @@ fn sockets() -> [Wire; 2] {
     let registry = Arc::new(Poll::new().unwrap().registry().try_clone().unwrap());
     [dialer, listener.accept().unwrap().0].map(|socket| {
         socket.set_nonblocking(true).unwrap();
-        socket.set_nodelay(true).unwrap();
-        let socket = Uninherited::new(mio::net::TcpStream::from_std(socket));
+        let socket = Connection::new(mio::net::TcpStream::from_std(socket), PROBING).unwrap();
         Wire::tcp(socket, Arc::clone(&registry), Token(0))
     })
 }

@@ -219,7 +219,7 @@ impl Arena {
 
     /// The last rank to leave that is not `dead` gives the memory back.
     pub(crate) fn leave(self, dead: &[usize]) {
-        self.slots.leave(self.host.file(), dead);
+        self.slots.leave(&self.host, dead);
     }
 }
 

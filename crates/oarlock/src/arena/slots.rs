@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 
+use oarlock_link::Host;
 use oarlock_sys::{MAP_ALIGN, Mapping, SharedFile, Span};
 
 use super::flags::{self, Abandoned, Head};
@@ -152,13 +153,16 @@ impl Slots {
     }
 
     /// Marks this rank, and those that are dead, as gone. The last to go frees the memory.
-    pub(super) fn leave(self, file: &SharedFile, dead: &[usize]) {
-        let mark = |rank: usize| (&self.mapping.words::<1>(8 + rank / 64 * 8)[0], 1 << (rank % 64));
-        for (word, bit) in dead.iter().chain([&self.rank]).map(|&rank| mark(rank)) {
-            word.fetch_or(bit, SeqCst);
-        }
-        if (0..self.size).map(mark).all(|(word, bit)| word.load(SeqCst) & bit != 0) {
-            file.release(self.offset, Slots::bytes(self.size));
+    pub(super) fn leave(self, host: &Host, dead: &[usize]) {
+        let is_news = |rank: &&usize| {
+            let ([marks], bit) = (self.mapping.words(16 + *rank / 64 * 8), 1 << (*rank % 64));
+            marks.fetch_or(bit, SeqCst) & bit == 0
+        };
+        let marked = dead.iter().chain([&self.rank]).filter(is_news).count() as u64;
+        // This is a rank's last touch, since the memory may have a new owner right after it.
+        let [gone] = self.mapping.words(8);
+        if marked > 0 && gone.fetch_add(marked, SeqCst) + marked == self.size as u64 {
+            host.free(self.offset, Slots::bytes(self.size));
         }
     }
 

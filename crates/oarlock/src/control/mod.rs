@@ -55,7 +55,7 @@ pub(crate) struct Network {
 impl Control {
     pub(crate) fn start(rank: usize, network: Network, eras: &Arc<Eras>) -> io::Result<Control> {
         let Network { credentials, listeners, contacts, pace } = network;
-        let mut switchboard = Switchboard::new(credentials, pace.probe_period())?;
+        let mut switchboard = Switchboard::new(credentials, pace.probing())?;
         listeners.into_iter().try_for_each(|listener| switchboard.serve(listener))?;
         let (orders, inbox) = mpsc::channel();
         let post = Arc::new(Post { orders, waker: switchboard.waker()? });

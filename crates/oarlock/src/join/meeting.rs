@@ -47,7 +47,7 @@ impl<'a> Meeting<'a> {
     ) -> Result<Meeting<'a>> {
         let (venue, pace) = (Venue::new(settings, store, card), Pace::new(settings.peer_timeout));
         let (rank, identity, began_at) = (settings.rank, card.identity.clone(), Instant::now());
-        let switchboard = Switchboard::new(venue.credentials(), pace.probe_period());
+        let switchboard = Switchboard::new(venue.credentials(), pace.probing());
         let mut meeting = Meeting {
             settings,
             card,

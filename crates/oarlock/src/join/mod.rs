@@ -1,10 +1,11 @@
 //! Joining a job.
 //!
-//! The ranks hold a *meeting* at rank 0, with three rounds in which each hears from all:
-//! 1. They show their cards. The lowest rank on each network then posts its shared memory to the
-//!    others there, and whoever gets it is on that rank's host.
-//! 2. They report to whom they posted, and where they listen.
-//! 3. They say that their control lines are up. From then on, those watch for deaths.
+//! The ranks hold a *meeting* at rank 0, with four rounds in which each hears from all:
+//! 1. They show their cards. The lowest rank on each network then sends its shared memory to the
+//!    others there.
+//! 2. They wait until that is done. Whoever can then collect the memory is on that rank's host.
+//! 3. They report whose memory they have, and where they listen.
+//! 4. They say that their control lines are up. From then on, those watch for deaths.
 
 mod card;
 #[cfg(fuzzing)]
@@ -34,11 +35,11 @@ use meeting::Meeting;
 /// Descriptors to allow beyond two for each rank: both ends may dial a link at once.
 const SPARE_DESCRIPTORS: usize = 128;
 
-/// A rank's entry in the second round.
+/// A rank's entry in the third round.
 #[derive(Serialize, Deserialize)]
 struct Report {
-    /// The ranks that were given this one's shared memory.
-    guests: Vec<usize>,
+    /// The rank whose shared memory this one has, which may be itself.
+    host: usize,
     addresses: Vec<Address>,
 }
 
@@ -67,21 +68,23 @@ fn meet(
     interrupt_check: Option<InterruptCheck>,
 ) -> Result<Job> {
     let rank = settings.rank;
-    // Without a mailbox no memory can be posted here, which makes this rank a host of its own.
-    let mailbox = Mailbox::open(&card.mailbox()).ok();
+    let mailbox = Mailbox::open(&card.mailbox());
     let cards: Vec<Card> = meeting.share(card)?;
     let doors = meeting.close_doors();
     card::check_agreement(&cards)?;
     let session = [meeting.secret().as_bytes(), &cards[0].nonce].concat();
-    let token = blake3::derive_key("oarlock mailbox 1", &session);
+    let leader = cards[..rank].iter().position(|other| other.is_beside(card)).unwrap_or(rank);
+    let secret = [&session[..], &cards[leader].nonce].concat();
+    let delivery = mailbox.expect(blake3::derive_key("oarlock mailbox 1", &secret));
 
-    let own_file = create_file()?;
-    let is_leader = !cards[..rank].iter().any(|other| other.is_beside(card));
-    let may_post = |other: &usize| {
-        is_leader && settings.transport != Transport::Tcp && cards[*other].is_beside(card)
-    };
-    let post = |other: &usize| Mailbox::post(&cards[*other].mailbox(), &token, &own_file).is_ok();
-    let guests = (rank + 1..settings.size).filter(may_post).filter(post).collect();
+    let may_share = |other: &&Card| settings.transport != Transport::Tcp && other.is_beside(card);
+    let guests = Vec::from_iter(cards[rank + 1..].iter().filter(may_share).map(Card::mailbox));
+    let sent = (leader == rank && !guests.is_empty()).then(|| delivery.send(&guests));
+    let sent = sent.transpose().map_err(|cause| Error::system("create shared memory", cause))?;
+    meeting.share(&())?;
+    let file = if leader == rank { Ok(sent) } else { delivery.collect() };
+    let file = file.map_err(|cause| Error::system("receive shared memory", cause))?;
+    let host = if file.is_some() { leader } else { rank };
     let is_local = cards.iter().all(|other| other.is_beside(card));
     let (mut listeners, addresses) =
         network::listen_for_peers(settings, is_local, &meeting.own_addresses())?;
@@ -89,16 +92,11 @@ fn meet(
         warn_of_open_door();
     }
     let addresses = network::describe(&addresses);
-    let reports: Vec<Report> = meeting.share(&Report { guests, addresses })?;
+    let reports: Vec<Report> = meeting.share(&Report { host, addresses })?;
+    drop(delivery);
 
     let members = seat(&cards, &reports, settings.transport)?;
-    let Member { host, seat, .. } = members[rank];
-    let file = match mailbox.filter(|_| host != rank) {
-        Some(mailbox) => mailbox
-            .collect(&token)
-            .map_err(|cause| Error::system("receive shared memory", cause))?,
-        None => own_file,
-    };
+    let (file, seat) = (file.map_or_else(create_file, Ok)?, members[rank].seat);
     let seats = members.iter().filter(|member| member.host == host).count();
     let eras = Arc::new(Eras::new(open_host(file, seat, seats)?, rank, &members));
     let credentials = Credentials::new(&cards[0].nonce, &session);
@@ -168,18 +166,13 @@ fn await_lines(meeting: &mut Meeting, control: &Control, members: &[Member]) -> 
 
 /// Gives each rank its host and its seat there.
 fn seat(cards: &[Card], reports: &[Report], transport: Transport) -> Result<Vec<Member>> {
-    let alone =
-        |(host, card): (usize, &Card)| Member { identity: card.identity.clone(), host, seat: 0 };
-    let mut members: Vec<Member> = cards.iter().enumerate().map(alone).collect();
-    for (host, report) in reports.iter().enumerate() {
-        for (seat, &guest) in (1..).zip(&report.guests) {
-            // Seats index shared memory, so none may be given twice or left empty.
-            let is_free = |rank: usize| members.get(rank).is_some_and(|it| it.host == rank);
-            if guest <= host || !is_free(host) || !is_free(guest) {
-                return Err(meeting::nonsense());
-            }
-            (members[guest].host, members[guest].seat) = (host, seat);
+    let (mut members, mut seats_taken) = (Vec::new(), vec![0; cards.len()]);
+    for (rank, (card, &Report { host, .. })) in cards.iter().zip(reports).enumerate() {
+        if host > rank || reports[host].host != host {
+            return Err(meeting::nonsense());
         }
+        members.push(Member { identity: card.identity.clone(), host, seat: seats_taken[host] });
+        seats_taken[host] += 1;
     }
     let apart: Vec<usize> = (0..members.len()).filter(|&rank| members[rank].host != 0).collect();
     if transport == Transport::Shm && !apart.is_empty() {
@@ -208,18 +201,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn reports_that_would_leave_a_seat_empty_or_shared_are_refused() {
+    fn a_report_of_a_host_that_is_none_is_refused() {
         let settings = Settings::resolve(&Builder::default().rank(0).size(1)).unwrap();
         let cards = [(); 3].map(|()| Card::new(&settings).unwrap());
-        let is_seated = |guests: [&[usize]; 3]| {
-            let reports = guests.map(|it| Report { guests: it.into(), addresses: Vec::new() });
+        let is_seated = |hosts: [usize; 3]| {
+            let reports = hosts.map(|host| Report { host, addresses: Vec::new() });
             seat(&cards, &reports, Transport::Auto).is_ok()
         };
-        assert!(is_seated([&[1, 2], &[], &[]]) && is_seated([&[], &[2], &[]]));
-        assert!(!is_seated([&[0], &[], &[]]));
-        assert!(!is_seated([&[3], &[], &[]]));
-        assert!(!is_seated([&[1, 1], &[], &[]]));
-        assert!(!is_seated([&[2], &[2], &[]]));
-        assert!(!is_seated([&[1], &[2], &[]]));
+        assert!(is_seated([0, 0, 0]) && is_seated([0, 1, 1]) && is_seated([0, 1, 0]));
+        assert!(!is_seated([1, 1, 2]));
+        assert!(!is_seated([0, 1, 3]));
+        assert!(!is_seated([0, 0, 1]));
     }
 }

@@ -1,0 +1,63 @@
+//! The functions of `real.rs` on Linux. Each tells no more than macOS does, and refuses what it
+//! refuses.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::{fs, io};
+
+use rustix::io::{Errno, Result};
+use rustix::shm::{self, Mode, OFlags};
+
+pub use crate::linux::futex::{wait, wake_all};
+use crate::linux::tcp;
+use crate::pulse::SendQueue;
+use crate::{Mapping, page_bytes};
+
+/// With the slash.
+const NAME_BYTES_MAX: usize = 31;
+
+pub(crate) fn shm_open(name: &str, flags: OFlags, mode: Mode) -> Result<OwnedFd> {
+    if name.len() > NAME_BYTES_MAX {
+        return Err(Errno::NAMETOOLONG);
+    }
+    shm::open(name, flags, mode)
+}
+
+/// An object gets its size once, in whole pages.
+pub(crate) fn ftruncate(object: impl AsFd, len: u64) -> Result<()> {
+    if rustix::fs::fstat(&object)?.st_size != 0 {
+        return Err(Errno::INVAL);
+    }
+    rustix::fs::ftruncate(object, len.next_multiple_of(page_bytes() as u64))
+}
+
+/// The system need never take the pages back.
+pub(crate) fn disown(_pages: &Mapping) {}
+
+pub(crate) fn send_queue(socket: BorrowedFd) -> Option<SendQueue> {
+    let info = tcp::info(socket);
+    (info.tcpi_state != tcp::CLOSED).then(|| SendQueue {
+        is_established: info.tcpi_state == tcp::ESTABLISHED,
+        bytes: tcp::unacknowledged_bytes(socket),
+        window_bytes: info.tcpi_snd_wnd.into(),
+        segment_bytes: info.tcpi_snd_mss.into(),
+    })
+}
+
+pub(crate) fn set_options(
+    socket: BorrowedFd,
+    set: impl FnOnce(BorrowedFd) -> io::Result<()>,
+) -> io::Result<()> {
+    if crate::portable::is_on() && send_queue(socket).is_none() {
+        return Err(Errno::INVAL.into());
+    }
+    set(socket)
+}
+
+pub(crate) fn boot_id() -> Option<String> {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").ok().map(|id| id.trim().to_owned())
+}
+
+/// Each network namespace stands for a machine.
+pub(crate) fn network_id() -> u64 {
+    rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.st_ino)
+}

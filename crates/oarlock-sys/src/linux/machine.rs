@@ -1,0 +1,47 @@
+//! What limits a process, and how fast its interfaces are.
+
+use std::fs;
+use std::path::Path;
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+pub(crate) fn interface_speed(name: &str) -> Option<u32> {
+    let speed = fs::read_to_string(format!("/sys/class/net/{name}/speed")).ok()?;
+    speed.trim().parse().ok().filter(|&speed| speed > 0)
+}
+
+pub(crate) fn allowed_cores() -> Vec<usize> {
+    match sched_getaffinity(None) {
+        Ok(set) => (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect(),
+        Err(_) => (0..std::thread::available_parallelism().map_or(1, usize::from)).collect(),
+    }
+}
+
+pub(crate) fn core_quota() -> Option<f64> {
+    let ratio = |quota: &str, period: &str| {
+        let (quota, period): (f64, f64) = (quota.trim().parse().ok()?, period.trim().parse().ok()?);
+        (quota > 0.0).then_some(quota / period)
+    };
+    let read = |folder: &Path, file| fs::read_to_string(folder.join(file)).ok();
+    let quota_of = |folder: &Path| match read(folder, "cpu.max") {
+        Some(max) => max.split_once(' ').and_then(|(quota, period)| ratio(quota, period)),
+        None => ratio(&read(folder, "cpu.cfs_quota_us")?, &read(folder, "cpu.cfs_period_us")?),
+    };
+    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let folders =
+        groups.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", path] => Some(format!("/sys/fs/cgroup{path}")),
+            [_, kinds, path] if kinds.split(',').any(|kind| kind == "cpu") => {
+                Some(format!("/sys/fs/cgroup/cpu{path}"))
+            }
+            _ => None,
+        });
+    folders
+        .filter_map(|folder| Path::new(&folder).ancestors().filter_map(quota_of).reduce(f64::min))
+        .reduce(f64::min)
+}
+
+pub(crate) fn memory_bytes() -> usize {
+    let info = rustix::system::sysinfo();
+    (info.totalram + info.totalswap) as usize * info.mem_unit as usize
+}

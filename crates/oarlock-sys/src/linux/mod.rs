@@ -1,0 +1,8 @@
+//! What Linux has and macOS lacks.
+
+pub(crate) mod futex;
+pub(crate) mod machine;
+pub(crate) mod mailbox;
+pub(crate) mod memory;
+pub(crate) mod process;
+pub(crate) mod tcp;

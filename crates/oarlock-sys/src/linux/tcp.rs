@@ -1,0 +1,42 @@
+//! What the kernel tells of a TCP connection.
+
+use std::mem;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use crate::socket::Pulse;
+
+pub(crate) const ESTABLISHED: u8 = 1;
+pub(crate) const CLOSED: u8 = 7;
+
+/// All zeros if the kernel does not say.
+pub(crate) fn info(socket: BorrowedFd) -> libc::tcp_info {
+    // SAFETY: all zeros is a valid `tcp_info`, and the call fills in at most `len` bytes of it.
+    unsafe {
+        let mut info: libc::tcp_info = mem::zeroed();
+        let (into, mut len) = ((&raw mut info).cast(), size_of_val(&info) as _);
+        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, into, &mut len);
+        info
+    }
+}
+
+pub(crate) fn unacknowledged_bytes(socket: BorrowedFd) -> u64 {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request stores one int.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    bytes as u64
+}
+
+pub(crate) fn has_unacknowledged(socket: BorrowedFd) -> bool {
+    unacknowledged_bytes(socket) > 0 && rustix::net::getpeername(socket).is_ok()
+}
+
+pub(crate) fn pulse(socket: BorrowedFd) -> Option<Pulse> {
+    let info = info(socket);
+    let silence_ms = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+    let is_resending = info.tcpi_retransmits >= 2 && info.tcpi_last_data_sent < silence_ms;
+    (info.tcpi_state == ESTABLISHED).then(|| Pulse {
+        silence: Duration::from_millis(silence_ms.into()),
+        is_overdue: info.tcpi_probes >= 2 || is_resending,
+    })
+}
