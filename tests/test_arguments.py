@@ -11,6 +11,8 @@ import oarlock
 from harness.operations import assert_works
 from harness.reference import ALL_OPS, OPS, dtype_named
 
+METAL = 8
+
 
 class Forged:
     """A DLPack tensor whose description has one byte changed."""
@@ -26,6 +28,13 @@ class Forged:
         address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
         ctypes.c_uint8.from_address(address + self.offset).value = self.value
         return capsule
+
+
+class LikeMlx(bytearray):
+    """Lends its memory as a buffer, and says that it is on Apple's GPU."""
+
+    def __dlpack_device__(self):
+        return METAL, 0
 
 
 def frozen(x):
@@ -53,6 +62,8 @@ WRONG_VALUES = [
     ("mean.*sum, avg", lambda c, x, y, **o: c.all_reduce(x, "mean", **o)),
     ("moved but not reduced", lambda c, x, y, **o: c.all_reduce(x.view(">f8"), **o)),
     ("on a device", lambda c, x, y, **o: c.all_reduce(Forged(Forged.DEVICE_TYPE, 2), **o)),
+    ("Apple's GPU.*cpu", lambda c, x, y, **o: c.all_reduce(Forged(Forged.DEVICE_TYPE, METAL), **o)),
+    ("Apple's GPU.*numpy.array", lambda c, x, y, **o: c.all_reduce(LikeMlx(4), **o)),
     ("root", lambda c, x, y, **o: c.broadcast(x, root=2, **o)),
     ("root", lambda c, x, y, **o: c.reduce(x, root=2, **o)),
     ("root", lambda c, x, y, **o: c.gather(x, y, root=2, **o)),

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from oarlock.torch._join import create_backend
+from oarlock.torch._mps import refuse_mps
 
 __all__ = ["register"]
 
@@ -18,3 +19,4 @@ def register() -> None:
     if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14):
         raise ImportError(f"oarlock needs PyTorch 2.14 or later, and this is {torch.__version__}")
     dist.Backend.register_backend("oarlock", create_backend, extended_api=True, devices=["cpu"])
+    refuse_mps()

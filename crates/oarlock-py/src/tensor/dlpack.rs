@@ -19,6 +19,7 @@ const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 /// The CPU's memory, and memory pinned for CUDA or ROCm.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];
+const METAL: i32 = 8;
 
 /// `DLTensor`, with which the unversioned `DLManagedTensor` starts.
 #[repr(C)]
@@ -118,6 +119,28 @@ pub fn view(object: &Bound<'_, PyAny>) -> Result<View, Refusal> {
     Ok(View { export: Some(capsule.into_any().unbind()), ..view })
 }
 
+/// Refuses an object that says it is on Apple's GPU. MLX's arrays would lend their memory through
+/// the buffer protocol, although MLX takes them never to change.
+pub fn refuse_metal(object: &Bound<'_, PyAny>) -> Result<(), Refusal> {
+    let device = object.call_method0(intern!(object.py(), "__dlpack_device__"))?;
+    match device.extract()? {
+        (METAL, number) => Err(on_device(METAL, number)),
+        _ => Ok(()),
+    }
+}
+
+#[cold]
+fn on_device(kind: i32, number: i32) -> Refusal {
+    Refusal::Value(match kind {
+        METAL => "is on Apple's GPU, which oarlock can't use: pass a copy on the CPU, such as \
+                  tensor.cpu() in PyTorch or numpy.array(array) for MLX, and copy the result back"
+            .into(),
+        _ => format!(
+            "is on a device (DLPack type {kind}, number {number}): copy it to the CPU first"
+        ),
+    })
+}
+
 fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsule>> {
     let py = object.py();
     // Frameworks refuse to export a tensor that needs gradients. Its detached twin shares memory.
@@ -141,10 +164,7 @@ impl Tensor {
     #[inline]
     unsafe fn view(&self) -> Result<View, Refusal> {
         if !HOST_DEVICES.contains(&self.device_type) {
-            return Err(Refusal::Value(format!(
-                "is on a device (DLPack type {}, number {}): copy it to the CPU first",
-                self.device_type, self.device_id
-            )));
+            return Err(on_device(self.device_type, self.device_id));
         }
         let dtype = self.dtype()?;
         // SAFETY: the caller's promise.

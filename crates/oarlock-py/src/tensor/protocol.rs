@@ -23,7 +23,7 @@ pub struct Protocol {
 enum Kind {
     NumPy(ArrayType),
     Exchange(Exchange),
-    Other,
+    Other { names_device: bool },
 }
 
 impl Protocol {
@@ -40,7 +40,10 @@ impl Protocol {
     fn learn(class: Bound<'_, PyType>) -> PyResult<Protocol> {
         let kind = match ArrayType::of(&class)? {
             Some(array_type) => Kind::NumPy(array_type),
-            None => Exchange::of(&class)?.map_or(Kind::Other, Kind::Exchange),
+            None => match Exchange::of(&class)? {
+                Some(exchange) => Kind::Exchange(exchange),
+                None => Kind::Other { names_device: class.hasattr("__dlpack_device__")? },
+            },
         };
         let protocol = Protocol { kind, is_torch: torch::is_tensor_type(&class)? };
 
@@ -61,7 +64,7 @@ impl Protocol {
             Kind::NumPy(array_type) => unsafe { array_type.view(tensor) },
             // SAFETY: as above.
             Kind::Exchange(exchange) => unsafe { exchange.view(tensor) },
-            Kind::Other => view_other(tensor),
+            Kind::Other { names_device } => view_other(tensor, names_device),
         }?;
         if self.is_torch {
             torch::amend(&mut view, tensor)?;
@@ -70,7 +73,10 @@ impl Protocol {
     }
 }
 
-fn view_other(tensor: &Bound<'_, PyAny>) -> Result<View, Refusal> {
+fn view_other(tensor: &Bound<'_, PyAny>, names_device: bool) -> Result<View, Refusal> {
+    if names_device {
+        dlpack::refuse_metal(tensor)?;
+    }
     let has_dlpack = || tensor.hasattr(intern!(tensor.py(), "__dlpack__"));
     if buffer::is_spoken_by(tensor) {
         match buffer::view(tensor) {
