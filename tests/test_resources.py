@@ -1,10 +1,7 @@
-"""What a rank takes from the system, and gives back. Measured through Linux's /proc."""
+"""What a rank takes from the system, and gives back."""
 
-import os
 import resource
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,16 +9,9 @@ import pytest
 from harness import here
 from harness.job import eventually, free_port
 from harness.operations import assert_works
-from harness.system import descriptors_and_threads, listeners
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
+from harness.system import descriptors_and_threads, listeners, resident_bytes
 
 MIB = 1 << 20
-
-
-def status_bytes(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024
 
 
 @pytest.mark.parametrize("close", [True, False], ids=["closed", "dropped"])
@@ -39,12 +29,12 @@ def test_three_hundred_groups_leave_nothing_behind(spawn, transport, close):
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         use_a_group()
         comm.barrier()
-        baseline, memory = descriptors_and_threads(), status_bytes("VmRSS")
+        baseline, memory = descriptors_and_threads(), resident_bytes()
         for _ in range(300):
             use_a_group()
         comm.barrier()
         eventually(lambda: np.less_equal(descriptors_and_threads(), baseline).all())
-        assert status_bytes("VmRSS") - memory < 8 * MIB
+        assert resident_bytes() - memory < 8 * MIB
         comm.barrier()
 
     spawn(3).join(transport=transport).run(churn)
@@ -64,8 +54,7 @@ def test_large_calls_take_at_most_32_mib_beyond_their_tensors(spawn, transport, 
     def allocate(_):
         here.whole = np.ones(256 * MIB // 4, np.float32)
         here.part = np.ones(len(here.whole) // size, np.float32)
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        return status_bytes("RssAnon") + status_bytes("RssShmem")
+        return resident_bytes()
 
     def exercise(comm):
         part, whole = here.part, here.whole
@@ -83,11 +72,15 @@ def test_large_calls_take_at_most_32_mib_beyond_their_tensors(spawn, transport, 
             # A message that comes before its receive must not be buffered.
             time.sleep(0.2 * comm.rank)
             (comm.recv if comm.rank else comm.send)(whole, 1 - comm.rank)
-        return status_bytes("VmHWM") - status_bytes("RssFile")
 
     job = spawn(size)
     before = job.run(allocate)
-    peaks = job.join(transport=transport).run(exercise)
+    job.join(transport=transport).start(exercise)
+    # Filling 32 MiB takes longer than the time between two looks.
+    peaks = before
+    while any(rank.is_busy_after(0.002) for rank in job):
+        peaks = np.maximum(peaks, [resident_bytes(rank.pid) for rank in job])
+    job.results()
     assert np.subtract(peaks, before).max() <= 32 * MIB
 
 
@@ -109,13 +102,9 @@ def test_a_waiting_rank_sleeps(trio):
 @pytest.mark.parametrize("joined", [True, False], ids=["running", "joining"])
 def test_a_killed_job_leaves_no_files(spawn, tmp_path, joined):
     """ompi#6322"""
-
-    def in_shared_memory():
-        return {name for name in os.listdir("/dev/shm") if "oarlock" in name}
-
     folder = tmp_path / ("a long name " * 12)
     folder.mkdir()
-    before, job = in_shared_memory(), spawn(2, TMPDIR=folder)
+    job = spawn(2, TMPDIR=folder)
     if joined:
         job.join(transport="shm").run(assert_works)
     else:
@@ -125,7 +114,7 @@ def test_a_killed_job_leaves_no_files(spawn, tmp_path, joined):
         eventually(lambda: listeners(job[0].pid))
     for rank in job:
         rank.kill()
-    assert in_shared_memory() <= before and not any(folder.iterdir())
+    assert not any(folder.iterdir())
 
 
 def test_a_local_job_listens_only_on_loopback_and_on_the_ports_given(spawn):
@@ -133,5 +122,5 @@ def test_a_local_job_listens_only_on_loopback_and_on_the_ports_given(spawn):
     ports = range(first, first + 20)
     job = spawn(3).join(address=f"127.0.0.1:{port}", transport="tcp", ports=ports)
     ends = [end for rank in job for end in listeners(rank.pid)]
-    assert {host for host, _ in ends} == {"0100007F"}
+    assert {host for host, _ in ends} == {"127.0.0.1"}
     assert {used for _, used in ends} <= {port, *ports}

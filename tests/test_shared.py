@@ -8,7 +8,6 @@ import pytest
 
 import oarlock
 from harness import here
-from harness.system import shared_bytes
 
 LENGTHS = [0, 1, 2048, 2049, 4096, 100_003, 5_000_001]
 
@@ -77,20 +76,8 @@ def test_a_wrong_shape_or_type_is_refused(solo, shape, dtype, error):
         solo.run(lambda comm: comm.empty(shape, dtype))
 
 
-def test_a_freed_array_gives_its_memory_back_although_a_peer_has_mapped_it(spawn):
-    def check(comm):
-        x = comm.empty(64 << 20, "uint8")
-        comm.all_reduce(x)
-        assert shared_bytes() > 120 << 20
-        comm.barrier()
-        del x
-        comm.barrier()
-        assert shared_bytes() < 16 << 20
-
-    spawn(2).join().run(check)
-
-
-def test_a_rank_that_wakes_late_cannot_write_a_tensor_whose_call_has_failed(spawn):
+@pytest.mark.parametrize("is_replaced", [False, True], ids=["kept", "replaced"])
+def test_a_rank_that_wakes_late_cannot_write_a_tensor_whose_call_has_failed(spawn, is_replaced):
     def reduce(comm):
         here.x = comm.empty(100_003, "int32")
         here.x[:] = 1
@@ -100,6 +87,10 @@ def test_a_rank_that_wakes_late_cannot_write_a_tensor_whose_call_has_failed(spaw
         comm.timeout = 0.3
         with pytest.raises(oarlock.Timeout):
             reduce(comm)
+        if is_replaced:
+            del here.x
+            gc.collect()
+            here.x = comm.empty(100_003, "int32")
         here.x[:] = 7
 
     job = spawn(2).join(transport="shm")

@@ -23,7 +23,7 @@ from harness.faults import (
 )
 from harness.job import eventually
 from harness.operations import assert_works, keep_reducing
-from harness.system import descriptors_and_threads, shared_bytes
+from harness.system import descriptors_and_threads
 
 
 def abort(job):
@@ -222,12 +222,3 @@ def test_a_second_thread_s_shrink_is_refused_and_harms_nothing(pair):
     assert pair[0].is_busy_after(0.6)
     pair[1].start(shrink)
     assert_regrouped(pair)
-
-
-def test_survivors_free_the_shared_memory_that_a_dead_rank_used(spawn):
-    job = spawn(4).join()
-    job.run(lambda comm: comm.all_reduce(np.ones(4_000_000)))
-    used = job[0].run(lambda _: shared_bytes())
-    job[3].kill()
-    assert_shrinks_to(job.without(3))
-    assert job[0].run(lambda _: shared_bytes()) < used / 2

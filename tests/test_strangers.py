@@ -14,13 +14,14 @@ import oarlock
 from harness.faults import within
 from harness.job import PATIENCE_S, environment
 from harness.operations import assert_works, exchange
-from harness.system import connect, listeners
+from harness.system import WITH_256_DESCRIPTORS, connect, listeners
 
 SECRET = "open-sesame-4c1d"
 
 # A greeting is the protocol's name, its version, the job's id and a nonce. A proof follows it.
 VERSION_AT, JOB_AT, NONCE_AT, GREETING_BYTES, PROOF_BYTES = 8, 12, 28, 44, 32
 OVERSIZE_FRAME = b"\xff" * 4 + bytes(1000)
+FLOOD_DESCRIPTORS = 6000
 
 
 def receive(connection, count):
@@ -140,14 +141,14 @@ def test_a_rank_of_another_job_is_told_why_it_is_kept_out(launch, port, address,
 def flood():
     """Opens idle connections to a port, which stay until the test ends."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], FLOOD_DESCRIPTORS), limits[1]))
     with contextlib.ExitStack() as stack:
         yield lambda port: [stack.enter_context(connect(port)) for _ in range(1000)]
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_a_flood_of_idle_connections_keeps_no_rank_out(spawn, port, address, flood):
-    job = spawn(3, ["prlimit", "--nofile=256"])
+    job = spawn(3, WITH_256_DESCRIPTORS)
     start_joining(job, 0, address)
     flood(port)
     finish_joining(job, address)
@@ -161,14 +162,13 @@ def test_a_flood_of_idle_connections_keeps_no_rank_out(spawn, port, address, flo
 
 
 WATCHES_COMMAND_LINES = """
-import contextlib, os, pathlib, sys
-import oarlock
+import os, pathlib, sys
+import oarlock, psutil
 
 secret, comm = os.environ["OARLOCK_SECRET"], oarlock.init()
 comm.barrier()
-for path in pathlib.Path("/proc").glob("[0-9]*/cmdline"):
-    with contextlib.suppress(OSError):
-        assert secret.encode() not in path.read_bytes(), path
+for process in psutil.process_iter(["cmdline"]):
+    assert secret not in " ".join(process.info["cmdline"] or []), process
 pathlib.Path(f"secret-{comm.rank}").write_text(secret)
 try:
     comm.all_reduce(bytearray(1 + comm.rank))

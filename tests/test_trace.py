@@ -16,6 +16,7 @@ import oarlock
 from harness import here
 from harness.job import eventually, free_port
 from harness.operations import assert_works
+from harness.system import descriptors_and_threads
 
 
 @dataclass
@@ -285,14 +286,16 @@ def test_a_forked_child_adds_nothing(spawn, tmp_path):
 
 
 def test_a_flood_of_calls_takes_bounded_memory_and_is_accounted_for(spawn, tmp_path):
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+
     def flood(comm):
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         for _ in range(1_000_000):
             comm.barrier()
         comm.close()
-        return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10
+        return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * unit_bytes
 
-    assert spawn(1).join(trace=tmp_path)[0].run(flood) < 64
+    assert spawn(1).join(trace=tmp_path)[0].run(flood) < 64 << 20
     [path] = tmp_path.iterdir()
     with path.open() as lines:
         counts = (
@@ -305,7 +308,7 @@ def test_a_flood_of_calls_takes_bounded_memory_and_is_accounted_for(spawn, tmp_p
 
 def test_closing_gives_back_the_thread_and_the_file(spawn, transport, tmp_path):
     def held(_):
-        return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+        return descriptors_and_threads()
 
     job = spawn(2)
     baseline = job.run(held)

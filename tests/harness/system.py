@@ -1,33 +1,29 @@
-"""A rank's sockets, descriptors and threads, as Linux shows them."""
+"""A rank's sockets, descriptors, threads and memory."""
 
 import contextlib
-import os
 import socket
-from pathlib import Path
+
+import psutil
 
 from harness.job import PATIENCE_S, eventually
 
+# A command that starts with this can have 256 descriptors, which is the default of macOS.
+WITH_256_DESCRIPTORS = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh"]
 
-def descriptors_and_threads(pid="self"):
-    return len(os.listdir(f"/proc/{pid}/fd")), len(os.listdir(f"/proc/{pid}/task"))
+
+def descriptors_and_threads(pid=None):
+    process = psutil.Process(pid)
+    return process.num_fds(), process.num_threads()
 
 
-def shared_bytes():
-    """The memory behind the shared files that this process has open."""
-    files = [path for path in Path("/proc/self/fd").iterdir() if "memfd" in str(path.resolve())]
-    return sum(path.stat().st_blocks * 512 for path in files)
+def resident_bytes(pid=None):
+    return psutil.Process(pid).memory_info().rss
 
 
 def listeners(pid):
-    """The addresses, in the kernel's hexadecimal, and ports on which a process takes TCP."""
-    held = set()
-    for link in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            held.add(os.readlink(link))
-    tables = "".join(Path(f"/proc/{pid}/net/{name}").read_text() for name in ("tcp", "tcp6"))
-    rows = [line.split() for line in tables.splitlines()]
-    ends = [row[1].split(":") for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in held]
-    return [(host, int(port, 16)) for host, port in ends]
+    """The addresses and ports on which a process takes TCP."""
+    ends = psutil.Process(pid).net_connections("tcp")
+    return [tuple(end.laddr) for end in ends if end.status == psutil.CONN_LISTEN]
 
 
 def connect(port):
@@ -35,7 +31,7 @@ def connect(port):
     connections = []
 
     def attempt():
-        with contextlib.suppress(ConnectionRefusedError):
+        with contextlib.suppress(ConnectionError):
             connections.append(socket.create_connection(("127.0.0.1", port), PATIENCE_S / 2))
         return connections
 

@@ -100,5 +100,6 @@ def test_a_tiny_or_read_only_dev_shm_does_no_harm(spawn, options):
         return comm._transport, (x == 2).all()
 
     script = f'mount -t tmpfs -o {options} none /dev/shm && exec "$@"'
-    job = spawn(2, ["unshare", "--mount", "sh", "-c", script, "sh"]).join()
+    # The stand-in for macOS's memory lies in /dev/shm, which macOS does not have.
+    job = spawn(2, ["unshare", "--mount", "sh", "-c", script, "sh"], OARLOCK_PORTABLE=0).join()
     assert job.run(total) == [("shm", True)] * 2

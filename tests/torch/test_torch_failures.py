@@ -84,7 +84,8 @@ def test_data_loader_workers_fork_with_a_call_in_flight_and_harm_nothing(rank, t
     """horovod#2898"""
 
     def load(collate):
-        return list(DataLoader(range(4), 2, num_workers=2, collate_fn=collate))
+        options = {"collate_fn": collate, "multiprocessing_context": "fork"}
+        return list(DataLoader(range(4), 2, num_workers=2, **options))
 
     x = torch.ones(1_000_000)
     if rank == 0:

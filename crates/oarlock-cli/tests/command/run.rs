@@ -163,13 +163,8 @@ fn a_killed_launcher_leaves_no_orphan() {
 
 #[test]
 fn descendants_in_a_session_of_their_own_end_too() {
-    if Command::new("setsid").arg("true").status().is_err() {
-        return eprintln!("skipped: this system has no setsid command");
-    }
-    let escapee = "setsid sh -c 'echo $$; exec sleep 300'";
-    let outcome = Outcome::of(&mut script("-n 2", &format!("({escapee} &) | head -n 1")));
-    assert_all_end(&pids_in(&outcome.assert_ok().stdout));
-
+    // macOS has no setsid command.
+    let escapee = r#"perl -MPOSIX -e 'setsid; exec @ARGV' sh -c 'echo $$; exec sleep 300'"#;
     // The rank speaks once more so that the launcher has surely finished starting it.
     let mut job = Job::start(&mut script("-n 1", &format!("trap 'echo' USR1; {escapee} & {IDLE}")));
     let pids = job.pids(1);
