@@ -1,6 +1,5 @@
 """Ranks that use the mechanisms of macOS: alone, and in one job with those that use Linux's."""
 
-import json
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import pytest
 
 import oarlock
 from harness import operations
-from harness.faults import SILENCE_S, assert_blame, assert_shrinks_to, within
+from harness.faults import assert_blame, assert_shrinks_to, within
 from harness.job import PATIENCE_S, Job, environment, eventually
 from harness.operations import assert_works, exchange
 
@@ -138,9 +137,9 @@ def test_a_host_that_falls_silent_while_the_ranks_meet_is_named(network, mix):
         address = f"{network.hosts[0].address[4]}:{MEETING_PORT}"
         rank.start_joining(rank=index, size=3, address=address)
     eventually(lambda: "rank 2" in job[1].stderr())
-    with within(SILENCE_S):
-        network.unplug(network.hosts[1])
-        assert "fell silent" in assert_blame([job[0].error()], oarlock.PeerLost, job, [1])
+    with within(3):
+        network.unplug(network.hosts[0])
+        assert "fell silent" in assert_blame([job[1].error()], oarlock.PeerLost, job, [0])
 
 
 @pytest.mark.parametrize("system", [LINUX, MAC])
@@ -170,10 +169,10 @@ def test_the_doctor_knows_the_switch_and_mentions_the_permission(network):
     host.ip("route add unreachable 10.78.0.0/24")
     settings = {"OARLOCK_ADDRESS": f"10.78.0.1:{MEETING_PORT}", "OARLOCK_TIMEOUT": 0.3}
     done = subprocess.run(
-        [*host.prefix, sys.executable, "-m", "oarlock", "doctor", "--json"],
+        [*host.prefix, sys.executable, "-m", "oarlock", "doctor"],
         env=environment(OARLOCK_PORTABLE=MAC, RANK=1, WORLD_SIZE=2, **settings),
         capture_output=True,
+        text=True,
         timeout=PATIENCE_S,
     )
-    [finding] = json.loads(done.stdout)["findings"]
-    assert finding["kind"] == "join" and PERMISSION in finding["message"], finding
+    assert PERMISSION in done.stderr and "OARLOCK_PORTABLE" not in done.stderr, done.stderr

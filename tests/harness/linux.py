@@ -1,0 +1,36 @@
+"""What a rank can do only on Linux. It is for the tests in tests/system."""
+
+import ctypes
+import errno
+import os
+import platform
+import struct
+from pathlib import Path
+
+
+def refuse_cross_process_copies(_):
+    """Installs a seccomp filter such as a container has."""
+    readv, writev = {"x86_64": (310, 311), "aarch64": (270, 271)}[platform.machine()]
+    load_number, jump_if_equal, answer = 0x20, 0x15, 0x06
+    allow, refuse = 0x7FFF_0000, 0x0005_0000 | errno.EPERM
+    steps = [
+        (load_number, 0, 0, 0),
+        (jump_if_equal, 2, 0, readv),
+        (jump_if_equal, 1, 0, writev),
+        (answer, 0, 0, allow),
+        (answer, 0, 0, refuse),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    set_no_new_privileges, set_seccomp, filter_mode = 38, 22, 2
+    libc = ctypes.CDLL(None, use_errno=True)
+    assert libc.prctl(set_no_new_privileges, 1, 0, 0, 0) == 0
+    assert libc.prctl(set_seccomp, filter_mode, program, 0, 0) == 0
+    assert libc.process_vm_readv(os.getpid(), None, 0, None, 0, 0) == -1
+    assert ctypes.get_errno() == errno.EPERM
+
+
+def shared_bytes():
+    """The memory behind the shared files that this process has open."""
+    files = [path for path in Path("/proc/self/fd").iterdir() if "memfd" in str(path.resolve())]
+    return sum(path.stat().st_blocks * 512 for path in files)
