@@ -7,7 +7,7 @@ from itertools import combinations
 
 import pytest
 
-from harness.job import PATIENCE_S, environment
+from harness.job import IS_PORTABLE, PATIENCE_S, environment
 from harness.network import INTERFACE
 
 DOCTOR = [sys.executable, "-m", "oarlock", "doctor"]
@@ -85,7 +85,7 @@ def test_interfaces_are_listed_with_those_that_are_offered(network, start, iface
     offered = {name for name, interface in interfaces.items() if interface["offered"]}
     assert offered == ({INTERFACE} if iface else {INTERFACE, "side"})
     assert host.address[4] in interfaces[INTERFACE]["addresses"]
-    assert interfaces[INTERFACE]["megabits_per_second"] == 10_000
+    assert interfaces[INTERFACE]["megabits_per_second"] == (None if IS_PORTABLE else 10_000)
 
 
 def test_a_missing_interface_turns_tcp_off_and_the_real_ones_are_named(network, start):

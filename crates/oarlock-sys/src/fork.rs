@@ -2,6 +2,7 @@
 //!
 //! A child that kept its parent's sockets open would hide the parent's death from the other ranks.
 
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::AsRawFd;
 use std::sync::Once;
@@ -28,6 +29,35 @@ impl Generation {
     #[inline]
     pub fn is_inherited(self) -> bool {
         self.0 != FORKS.load(Relaxed)
+    }
+}
+
+/// A value that a forked child does not drop. On macOS a child does not inherit a poller's
+/// descriptor, so closing that number would close whatever has taken it since.
+#[derive(Debug)]
+pub struct ParentOnly<T>(ManuallyDrop<T>, Generation);
+
+impl<T> ParentOnly<T> {
+    /// Ties a value to this process.
+    pub fn new(value: T) -> ParentOnly<T> {
+        ParentOnly(ManuallyDrop::new(value), Generation::current())
+    }
+}
+
+impl<T> Drop for ParentOnly<T> {
+    fn drop(&mut self) {
+        if !self.1.is_inherited() {
+            // SAFETY: nothing uses the value after this.
+            unsafe { ManuallyDrop::drop(&mut self.0) }
+        }
+    }
+}
+
+impl<T> Deref for ParentOnly<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
     }
 }
 
@@ -109,5 +139,23 @@ extern "C" fn in_child() {
                 libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::rc::Rc;
+
+    use super::*;
+
+    #[test]
+    fn only_the_process_that_made_a_value_drops_it() {
+        let value = Rc::new(());
+        drop(ParentOnly::new(Rc::clone(&value)));
+        assert_eq!(Rc::strong_count(&value), 1);
+        let mut inherited = ParentOnly::new(Rc::clone(&value));
+        inherited.1 = Generation(usize::MAX);
+        drop(inherited);
+        assert_eq!(Rc::strong_count(&value), 2);
     }
 }

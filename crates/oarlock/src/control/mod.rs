@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 use mio::Waker;
 use oarlock_control::{Claim, Contact, Farewell, Node, Pace};
 use oarlock_link::{Credentials, Listener, Switchboard};
+use oarlock_sys::fork::ParentOnly;
 
 pub(crate) use board::{Board, Bulletin, Departure};
 pub(crate) use wording::{compare_calls, fate, headline};
@@ -39,7 +40,7 @@ pub(crate) struct WeakControl(Weak<Post>);
 
 struct Post {
     orders: Sender<Order>,
-    waker: Waker,
+    waker: ParentOnly<Waker>,
 }
 
 type Order = Box<dyn FnOnce(&mut Thread, Instant) + Send>;
@@ -58,7 +59,7 @@ impl Control {
         let mut switchboard = Switchboard::new(credentials, pace.probing())?;
         listeners.into_iter().try_for_each(|listener| switchboard.serve(listener))?;
         let (orders, inbox) = mpsc::channel();
-        let post = Arc::new(Post { orders, waker: switchboard.waker()? });
+        let post = Arc::new(Post { orders, waker: ParentOnly::new(switchboard.waker()?) });
         let node = Node::new(rank, contacts, pace, Instant::now());
         let thread = Thread::new(node, switchboard, Arc::clone(eras));
         let builder = std::thread::Builder::new().name("oarlock-control".into());
@@ -140,7 +141,13 @@ impl WeakControl {
     ) -> Option<T> {
         let (answer, answered) = mpsc::channel();
         self.order(Box::new(move |thread, _| _ = answer.send(ask(thread))));
-        answered.recv().ok()
+        // `recv` would park. On macOS that crashes a forked child whose parent has parked.
+        loop {
+            match answered.try_recv() {
+                Err(mpsc::TryRecvError::Empty) => std::thread::sleep(Duration::from_micros(50)),
+                outcome => return outcome.ok(),
+            }
+        }
     }
 
     fn order(&self, order: Order) {
