@@ -32,6 +32,8 @@ fn job<T: Send>(
     options: impl Fn(Builder) -> Builder + Sync,
     rank_main: impl Fn(Communicator) -> T + Sync,
 ) -> Vec<T> {
+    // Tests run side by side, and macOS allows a process 256 by default.
+    oarlock_sys::machine::allow_descriptors(4096);
     let store = MapStore::default();
     let run = |rank| {
         let builder = Communicator::builder().rank(rank).size(size).store(store.clone());
