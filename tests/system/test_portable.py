@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import oarlock
-from harness import operations
+from harness import here, operations
 from harness.faults import assert_blame, assert_shrinks_to, within
 from harness.job import PATIENCE_S, Job, environment, eventually
 from harness.operations import assert_works, exchange
@@ -128,6 +128,25 @@ def test_a_stopped_rank_whose_lines_are_broken_is_still_awaited(network, mix):
         line.reset()
     assert job[0].is_busy_after(4)
     job[1].signal(signal.SIGCONT)
+    job.results()
+
+
+def test_a_stopped_rank_with_no_room_for_more_news_is_still_awaited(network, mix):
+    def make_news(comm):
+        for _ in range(300):
+            here.part.split(0).close()
+        comm.barrier()
+
+    job = mix([(0, MAC), (0, MAC), (1, MAC)], OARLOCK_PEER_TIMEOUT=2)
+    network.hosts[1].run("sh", "-c", "echo 4096 4096 4096 > /proc/sys/net/ipv4/tcp_rmem")
+    job.join(network.hosts[0].address[4])
+    job.run(lambda comm: setattr(here, "part", comm.split(comm.rank // 2)))
+    job[2].signal(signal.SIGSTOP)
+    job.without(2).start(make_news)
+    eventually(lambda: any(it.unsent_bytes > 1000 for it in network.hosts[0].connections()))
+    assert job[0].is_busy_after(5), job[0].error()
+    job[2].signal(signal.SIGCONT)
+    job[2].start(lambda comm: comm.barrier())
     job.results()
 
 

@@ -9,12 +9,16 @@ use std::io::{self, ErrorKind, IsTerminal};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use oarlock_sys::machine;
 use oarlock_sys::process::Family;
 
 use self::environment::Environment;
 use self::output::{Relay, Stream};
 use self::supervisor::Inbox;
 use crate::failure::{Failure, Result};
+
+/// Descriptors to allow beyond the two pipes from each rank.
+const SPARE_DESCRIPTORS: usize = 64;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -40,6 +44,7 @@ pub struct Options {
 }
 
 pub fn main(options: Options) -> Result<()> {
+    machine::allow_descriptors(options.ranks.saturating_mul(2).saturating_add(SPARE_DESCRIPTORS));
     let environment = Environment::new(options.ranks)?;
     let inbox = Inbox::open().map_err(Failure::to("handle signals"))?;
     // The family is dropped before the relay, which so passes on all that the ranks wrote.

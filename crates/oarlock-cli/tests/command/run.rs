@@ -184,6 +184,13 @@ fn children_from_before_the_launcher_are_left_alone() {
 }
 
 #[test]
+fn a_low_soft_limit_on_descriptors_is_raised_for_the_ranks_pipes() {
+    let entry_point = "ulimit -Sn 32; exec \"$0\" run -n 20 echo here";
+    let outcome = Outcome::of(Command::new("sh").args(["-c", entry_point, OARLOCK]));
+    assert_eq!(outcome.assert_ok().stdout.matches("here").count(), 20);
+}
+
+#[test]
 fn mistakes_are_named_with_their_cure() {
     for (args, status, words) in [
         ("run -n 0 true", 2, "at least 1"),
