@@ -71,8 +71,10 @@ class Crew:
         for host in self.network.hosts:
             pids = subprocess.check_output(["ip", "netns", "pids", host.name], text=True)
             assert not pids, f"processes are left: {pids.split()}"
-        files = [*os.listdir(self._folder), *shared_files() - self._shared_files]
+        files = os.listdir(self._folder)
         assert not files, f"files are left: {files}"
+        # With macOS's mechanisms, a job that joins beside this one has a name for a moment.
+        eventually(lambda: shared_files() <= self._shared_files)
 
     def dismiss(self, ranks):
         self.job = Job(rank for rank in self.job if rank not in ranks)
