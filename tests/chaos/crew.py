@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import zip_longest
 
 import numpy as np
 
@@ -145,7 +146,9 @@ class Crew:
 
         for outcome in outcomes:
             assert outcome.members == [rank.pid for rank in survivors], f"wrong group: {outcome}"
-        for later in zip(*(outcome.errors[1:] for outcome in outcomes), strict=True):
+        # A rank that is still in its shrink when another dies shrinks again, and raises nothing.
+        for errors in zip_longest(*(outcome.errors[1:] for outcome in outcomes)):
+            later = [error for error in errors if error is not None]
             cause = str(shared_error(later)).splitlines()[0]
             is_just = any(f"pid {rank.pid})" in cause for rank in lost)
             assert is_just and isinstance(later[0], oarlock.PeerLost), f"and then {later[0]!r}"
