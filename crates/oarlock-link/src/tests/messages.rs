@@ -29,7 +29,7 @@ fn messages_meet_their_receives_in_any_interleaving() {
         println!("seed {seed}");
         let random = &mut Random(seed);
         let window = random.pick(&[cost(0), WINDOW, 4 << 20]);
-        let mut links = random.pick(&[pipes, sockets])().map(|wire| link(wire, window));
+        let mut links = [pipes, sockets][random.below(2)]().map(|wire| link(wire, window));
         let lens = [0, 0, 1, 63, 4097, 20_000, 60_000, PAYLOAD_BYTES_MAX + 1];
         // The n-th message from an end with a tag has a length that both ends can tell.
         let len = |salt: usize| Random(seed << 32 | salt as u64).pick(&lens);
@@ -47,7 +47,8 @@ fn messages_meet_their_receives_in_any_interleaving() {
                 false => (salt, Posted::receive(&mut links[1 - sender], channel, len(salt))),
             });
             for _ in 0..random.below(6) {
-                random.pick(&[Link::pump, Link::drain])(&mut links[random.below(2)]);
+                let step = [Link::pump, Link::drain][random.below(2)];
+                step(&mut links[random.below(2)]);
             }
         }
         pump_until(&mut links, || posted.iter().all(|(_, it)| it.has_ended()));
