@@ -14,6 +14,7 @@ use serde::Serialize;
 pub struct Machine {
     pub host: String,
     pub instruction_set: &'static str,
+    pub page_bytes: usize,
     pub cores: usize,
     pub core_quota: Option<f64>,
     /// The hard limit, since joining raises the soft one.
@@ -34,6 +35,7 @@ impl Machine {
         Machine {
             host: machine::hostname(),
             instruction_set: raw::instruction_set(),
+            page_bytes: oarlock_sys::page_bytes(),
             cores: machine::allowed_cores().len(),
             core_quota: machine::core_quota(),
             descriptors_max: getrlimit(Resource::Nofile).maximum,

@@ -38,7 +38,7 @@ pub fn render(report: &Report) -> String {
 }
 
 fn title(report: &Report) -> String {
-    let Machine { host, instruction_set, cores, core_quota, descriptors_max } = &report.machine;
+    let Machine { host, instruction_set, cores, core_quota, descriptors_max, .. } = &report.machine;
     let plural = if *cores == 1 { "" } else { "s" };
     let quota = core_quota.map_or(String::new(), |it| format!(" with a quota of {it:.2}"));
     let files = descriptors_max.map_or(String::new(), |it| format!(", up to {it} open files"));
