@@ -8,7 +8,24 @@ VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
 TWO_RANKS := "$(BIN)/oarlock" run -n 2 -- "$(BIN)/python"
 
-CARGO_FUZZ := .cache/bin/cargo-fuzz
+PYTEST := "$(BIN)/pytest"
+# These hold clocks to a fifth of a millisecond, so no other test may run beside them.
+PRECISE_TESTS := tests/test_trace.py
+NOT_ABOUT_THE_SYSTEM := tests/torch tests/test_arguments.py tests/test_package.py \
+    tests/test_tensors.py tests/system/test_doctor.py
+# Runs a command in the time that all others leave, and outside the job slots of make.
+WHEN_IDLE := env -u MAKEFLAGS -u MFLAGS chrt --idle 0
+
+CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge
+CROSS_TARGETS := aarch64-apple-darwin x86_64-apple-darwin aarch64-unknown-linux-gnu
+DEBIAN_PACKAGES := iproute2 nftables g++ qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+
+HOST = $(shell rustc --print host-tuple)
+# What cargo-fuzz would pass, which takes longer to compile than the targets do.
+FUZZ_FLAGS := --cfg fuzzing -Cpasses=sancov-module $(addprefix -Cllvm-args=-, \
+    simplifycfg-branch-fold-threshold=0 $(addprefix sanitizer-coverage-, \
+    level=4 inline-8bit-counters pc-table trace-compares stack-depth))
+FUZZ_CARGO = --manifest-path fuzz/Cargo.toml --locked --target $(HOST) --target-dir fuzz/target
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/src/bin/*.rs)))
 FUZZ_LIMITS = -max_total_time=$(FUZZ_SECONDS) -timeout=30 -malloc_limit_mb=32 -rss_limit_mb=256 \
@@ -19,7 +36,8 @@ export PATH := $(BIN):$(PATH)
 # Without cached bytecode, every rank would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo examples test test-system fuzz chaos network-tools lint format bench bench-torch install
+.PHONY: demo examples test test-system test-hosts test-portable test-cross fuzz fuzz-build chaos \
+    when-idle root debian-packages micromamba cross-tools lint format bench bench-torch install
 
 demo: install
 	$(TWO_RANKS) examples/digits.py
@@ -31,37 +49,53 @@ examples: install
 
 test: lint install
 	cargo test --workspace --locked
-	"$(BIN)/pytest"
+	$(PYTEST) -n 2 --ignore $(PRECISE_TESTS)
+	$(PYTEST) $(PRECISE_TESTS)
 
-# Needs root: these tests make hosts out of network namespaces.
-test-system: network-tools install
-	"$(BIN)/pytest" tests/system
-	$(MAKE) fuzz FUZZ_SECONDS=3
+# Needs root on x86-64 Debian, and micromamba. The tests of hosts mostly wait, so builds run beside.
+test-system: root debian-packages cross-tools .cache/actionlint/bin/actionlint install
+	.cache/actionlint/bin/actionlint
+	$(MAKE) --jobs 2 --output-sync test-hosts when-idle
+	$(MAKE) test-portable fuzz FUZZ_SECONDS=3
+	$(PYTEST) tests/rdma
+
+when-idle:
+	$(WHEN_IDLE) make fuzz-build test-cross
+
+# Makes hosts out of network namespaces, with the mechanisms of Linux and then of macOS.
+test-hosts: root debian-packages install
+	$(PYTEST) tests/system
+	OARLOCK_PORTABLE=1 $(PYTEST) tests/system $(addprefix --ignore , $(NOT_ABOUT_THE_SYSTEM))
+
+test-portable: export OARLOCK_PORTABLE := 1
+test-portable: install
+	cargo test --workspace --locked --lib --test api --test command
+	$(PYTEST) -n 2 $(addprefix --ignore , $(NOT_ABOUT_THE_SYSTEM) $(PRECISE_TESTS))
+	$(PYTEST) $(PRECISE_TESTS)
+
+test-cross: debian-packages cross-tools
+	$(PYTEST) tests/cross
 
 # Needs a C++ compiler. To run some targets only: make fuzz FUZZ_TARGETS="node link"
-fuzz: $(CARGO_FUZZ)
-	$(CARGO_FUZZ) build --dev --sanitizer none
+fuzz: fuzz-build
 	for target in $(FUZZ_TARGETS); do \
-	    $(CARGO_FUZZ) run --dev --sanitizer none $$target -- $(FUZZ_LIMITS) || exit; \
+	    mkdir -p fuzz/corpus/$$target fuzz/artifacts/$$target && \
+	    fuzz/target/$(HOST)/debug/$$target $(FUZZ_LIMITS) \
+	        -artifact_prefix=fuzz/artifacts/$$target/ fuzz/corpus/$$target || exit; \
 	done
 
-$(CARGO_FUZZ):
-	CARGO_PROFILE_DEV_DEBUG=0 cargo install cargo-fuzz --version 0.13.2 --locked --debug --root .cache
+fuzz-build:
+	RUSTFLAGS="$(FUZZ_FLAGS)" cargo build $(FUZZ_CARGO)
 
-# Needs root too. To repeat a run: make chaos CHAOS="--faults 1000 --seed 7"
-chaos: network-tools install
+# To repeat a run: make chaos CHAOS="--faults 1000 --seed 7"
+chaos: root debian-packages install
 	PYTHONPATH=tests "$(BIN)/python" -m chaos $(CHAOS)
-
-network-tools:
-	@test "$$(id -u)" = 0 || { echo "making network namespaces needs root" >&2; exit 1; }
-	command -v ip && command -v nft || { apt-get update && apt-get install -y iproute2 nftables; }
 
 lint: .venv/dependencies
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings --cfg fuzzing
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
-	RUSTFLAGS="--cfg fuzzing" cargo clippy --manifest-path fuzz/Cargo.toml --locked \
-	    --no-default-features -- -D warnings
+	RUSTFLAGS="--cfg fuzzing" cargo clippy $(FUZZ_CARGO) --no-default-features -- -D warnings
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
@@ -86,5 +120,30 @@ install: .venv/dependencies
 	touch $@
 
 .venv/bin/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	    { echo "this needs Python 3.11 or later: name it with PYTHON=python3.11" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 	"$(BIN)/pip" install --quiet uv
+
+root:
+	@test "$$(id -u)" = 0 || { echo "making network namespaces needs root" >&2; exit 1; }
+
+debian-packages:
+	test "$$(dpkg-query -Wf '$${Status}\n' $(DEBIAN_PACKAGES) | grep -c 'ok installed')" \
+	    = $(words $(DEBIAN_PACKAGES)) || \
+	    { apt-get update && apt-get install -y --no-install-recommends $(DEBIAN_PACKAGES); }
+
+cross-tools: .cache/rust/bin/cargo .venv/dependencies
+	"$(BIN)/uv" pip install --quiet --group cross
+
+# The oldest Rust that oarlock supports.
+.cache/rust/bin/cargo: | micromamba
+	$(CONDA) --prefix "$(CURDIR)/.cache/rust" rust=1.94.0 \
+	    $(patsubst %,rust-std-%=1.94.0,$(CROSS_TARGETS))
+
+.cache/actionlint/bin/actionlint: | micromamba
+	$(CONDA) --prefix "$(CURDIR)/.cache/actionlint" actionlint=1.7.12
+
+micromamba:
+	@command -v micromamba >/dev/null || { echo "this needs micromamba, to install from" \
+	    "conda-forge: see https://mamba.readthedocs.io" >&2; exit 1; }

@@ -41,8 +41,10 @@ def environment(**settings):
 
 def free_port():
     """A port below those that the kernel hands out, so that no outgoing connection takes it."""
+    # Each of pytest's workers has its own ports, or two could pick one before either listens.
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw15").removeprefix("gw"))
     while True:
-        port = random.SystemRandom().randrange(12000, 29000)
+        port = random.SystemRandom().randrange(12000 + worker, 29000, 16)
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port

@@ -1,0 +1,78 @@
+"""Everything lints and links for macOS. Nothing can run here."""
+
+import struct
+import zipfile
+from importlib.metadata import distribution
+from typing import NamedTuple
+
+import pytest
+from toolchain import FOLDER, PROFILE, RUST_BIN, build, run
+
+pytestmark = pytest.mark.timeout(3600)
+
+# From Apple's mach-o/loader.h and mach/machine.h.
+MACH_O_64, PROGRAM, LIBRARY = 0xFEEDFACF, 2, 6
+
+
+class Mac(NamedTuple):
+    target: str
+    cpu_type: int
+    wheel_tag: str
+
+
+MACS = [
+    Mac("aarch64-apple-darwin", 0x0100000C, "cp311-abi3-macosx_14_0_arm64"),
+    Mac("x86_64-apple-darwin", 0x01000007, "cp311-abi3-macosx_14_0_x86_64"),
+]
+
+
+@pytest.fixture(scope="module", params=MACS, ids=lambda mac: mac.target)
+def mac(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def sdk():
+    """All that linking needs of Apple's SDK: the list of the system's symbols, which Zig ships."""
+    symbols = distribution("ziglang").locate_file("ziglang/lib/libc/darwin/libSystem.tbd")
+    libraries = FOLDER / "MacOSX.sdk/usr/lib"
+    libraries.mkdir(parents=True, exist_ok=True)
+    for name in ("System", "c", "m", "iconv"):
+        # LLD does not know this variant of arm64.
+        (libraries / f"lib{name}.tbd").write_text(symbols.read_text().replace("arm64e.x1", "arm64"))
+    return libraries.parents[1]
+
+
+@pytest.fixture
+def settings(mac, sdk):
+    """With clippy as the compiler, one pass both lints and links."""
+    return {
+        "RUSTC_WORKSPACE_WRAPPER": RUST_BIN / "clippy-driver",
+        "RUSTFLAGS": "--deny=warnings",
+        f"CARGO_TARGET_{mac.target.upper().replace('-', '_')}_LINKER": "rust-lld",
+        "MACOSX_DEPLOYMENT_TARGET": "14.4",
+        "SDKROOT": sdk,
+    }
+
+
+def header(content):
+    """A Mach-O file's magic number, CPU and kind."""
+    return struct.unpack_from("<II4xI", content)
+
+
+def test_the_command_and_the_tests_lint_and_link(mac, settings):
+    programs = build(mac.target, "--bins", "--tests", "--examples", "--benches", **settings)
+    assert {"bin oarlock", "lib oarlock", "test api", "test kernels"} <= set(programs)
+    for path in programs.values():
+        assert header(path.read_bytes()) == (MACH_O_64, mac.cpu_type, PROGRAM), path
+
+
+def test_the_wheel_lints_and_links(mac, settings, tmp_path):
+    maturin = ["maturin", "build", "--locked", *PROFILE, "--target", mac.target]
+    run(*maturin, "--out", tmp_path, **settings)
+    [path] = tmp_path.iterdir()
+    assert path.name.endswith(f"-{mac.wheel_tag}.whl")
+    with zipfile.ZipFile(path) as wheel:
+        [extension] = [name for name in wheel.namelist() if name.endswith(".so")]
+        assert extension == "oarlock/_native.abi3.so"
+        assert header(wheel.read(extension)) == (MACH_O_64, mac.cpu_type, LIBRARY)
