@@ -14,7 +14,9 @@ use crate::linux;
 
 /// The guard leads the family's process group. Each line that it reads lists the launcher's
 /// children. The end of its input means that the launcher is done or dead, so it kills those with
-/// their descendants, which may have left the group, and then the group with itself.
+/// their descendants, which may have left the group, and then the group with itself. It
+/// lists them all before it stops any. If one were stopped as the launcher died, the kernel would
+/// hang up on the group, and the children of those that this kills could no longer be found.
 ///
 /// It is a shell so that it starts at once, and outlives whatever kills the launcher by name.
 const GUARD: &str = r#"
@@ -26,7 +28,11 @@ end() {
     for child in $(LIST_CHILDREN); do end "$child"; done
     kill -KILL "$1"
 }
-for member in $members; do end "$member"; done
+list() {
+    echo "$1"
+    for child in $(LIST_CHILDREN); do list "$child"; done
+}
+for member in $(for member in $members; do list "$member"; done); do end "$member"; done
 kill -KILL 0
 "#;
 
