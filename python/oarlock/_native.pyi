@@ -28,6 +28,7 @@ def init(
     secret: str | None = None,
     iface: str | None = None,
     ports: range | tuple[int, int] | None = None,
+    rdma_devices: Sequence[str] | None = None,
     reproducible: bool | None = None,
     log: str | None = None,
     trace: str | PathLike[str] | None = None,

@@ -3,8 +3,16 @@
 //! A message for which the receiver has promised room travels whole, as one `Message` frame. Any
 //! other is announced by an `Offer`, waits for the `Accept` that its receive sends, and follows as
 //! `Data` frames, between which other traffic can pass.
+//!
+//! A `Loan` is an offer that also says where the message can be read over RDMA. A receiver that has
+//! done so accepts no bytes. An empty `Data` frame then tells it that the sender had not given up,
+//! and so that what it read was the message.
+
+use std::io;
 
 use bytemuck::{Pod, Zeroable};
+
+use crate::rdma::RAILS_MAX;
 
 pub(crate) const HEADER_BYTES: usize = size_of::<Header>();
 
@@ -32,7 +40,8 @@ pub(crate) struct Header {
     pub(crate) kind: u32,
     /// Room that the frame's sender has made for more `Message` frames.
     pub(crate) credit: u32,
-    /// The length of the message, or in a `Data` frame of this piece.
+    /// The length of the message, in a `Data` frame of this piece, and in an `Accept` of the
+    /// end of it that is wanted.
     pub(crate) len: u64,
     /// Ties an `Accept` and `Data` to their `Offer`.
     pub(crate) offer: u64,
@@ -46,9 +55,29 @@ impl Header {
     pub(crate) const ACCEPT: u32 = 3;
     pub(crate) const DATA: u32 = 4;
     pub(crate) const CREDIT: u32 = 5;
+    pub(crate) const LOAN: u32 = 6;
+
+    /// The length of what follows, in a frame of a kind that has a payload.
+    #[inline]
+    pub(crate) fn payload_len(&self) -> usize {
+        if self.kind == Header::LOAN { size_of::<Loan>() } else { self.len as usize }
+    }
+}
+
+/// A `Loan` frame's payload.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Loan {
+    pub(crate) address: u64,
+    /// By rail.
+    pub(crate) keys: [u32; RAILS_MAX],
 }
 
 /// The credit that a `Message` frame takes.
 pub(crate) fn cost(len: usize) -> usize {
     len + 2 * HEADER_BYTES
+}
+
+pub(crate) fn violation(what: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("the peer broke the protocol: {what}"))
 }

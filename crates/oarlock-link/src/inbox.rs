@@ -5,7 +5,8 @@ use std::io;
 
 use oarlock_sys::Span;
 
-use crate::frame::{self, HEADER_BYTES, Header, PAYLOAD_BYTES_MAX};
+use crate::frame::{self, HEADER_BYTES, Header, Loan, PAYLOAD_BYTES_MAX, violation};
+use crate::loans::Loans;
 use crate::outbox::Outbox;
 use crate::{Channel, Stamp, Transfer, Wire};
 
@@ -25,6 +26,7 @@ pub(crate) struct Inbox {
     filled: usize,
     posted: VecDeque<Receive>,
     accepted: HashMap<u64, Receive>,
+    loans: Loans,
     early: VecDeque<Early>,
     early_cost: usize,
     cancelled: VecDeque<u64>,
@@ -38,7 +40,7 @@ pub(crate) struct Receive {
     pub(crate) transfer: Transfer,
 }
 
-/// A message or an offer that came before its receive.
+/// A message, an offer or a loan that came before its receive.
 struct Early {
     header: Header,
     payload: Vec<u8>,
@@ -47,6 +49,7 @@ struct Early {
 enum Sink {
     Receive(Receive),
     Early(Vec<u8>),
+    Loan(Loan),
     Discard,
 }
 
@@ -60,6 +63,7 @@ impl Inbox {
             filled: 0,
             posted: VecDeque::new(),
             accepted: HashMap::new(),
+            loans: Loans::default(),
             early: VecDeque::new(),
             early_cost: 0,
             cancelled: VecDeque::new(),
@@ -100,7 +104,20 @@ impl Inbox {
     pub(crate) fn is_idle(&self) -> bool {
         self.posted.is_empty()
             && self.accepted.is_empty()
+            && self.loans.is_empty()
             && !matches!(self.sink, Some(Sink::Receive(_)))
+    }
+
+    /// Reads lent messages in place, and returns whether any has now been accepted.
+    #[inline]
+    pub(crate) fn fetch(&mut self, wire: &mut Wire, outbox: &mut Outbox) -> bool {
+        if self.loans.is_empty() {
+            return false;
+        }
+        let settled = self.loans.advance(wire);
+        let has_any = !settled.is_empty();
+        settled.into_iter().for_each(|(offer, receive)| self.accept(offer, receive, outbox));
+        has_any
     }
 
     /// Reads until the wire is empty or a frame has ended, so that the caller can act on a message
@@ -108,10 +125,11 @@ impl Inbox {
     pub(crate) fn fill(&mut self, wire: &mut Wire, outbox: &mut Outbox) -> io::Result<bool> {
         let mut has_moved = false;
         loop {
-            let (filled, len) = (self.filled, self.header.len as usize);
+            let (filled, len) = (self.filled, self.header.payload_len());
             let read = match &mut self.sink {
                 None => wire.read(&mut bytemuck::bytes_of_mut(&mut self.header)[filled..]),
                 Some(Sink::Early(payload)) => wire.read(&mut payload[filled..]),
+                Some(Sink::Loan(loan)) => wire.read(&mut bytemuck::bytes_of_mut(loan)[filled..]),
                 Some(Sink::Discard) => wire.read(&mut [0; 4096][..(len - filled).min(4096)]),
                 Some(Sink::Receive(receive)) => {
                     receive.unfilled.with_bytes_mut(|into| wire.read(&mut into[filled..len]))
@@ -129,7 +147,7 @@ impl Inbox {
                     break;
                 }
             }
-            if let Some(sink) = self.sink.take_if(|_| self.filled == self.header.len as usize) {
+            if let Some(sink) = self.sink.take_if(|_| self.filled == self.header.payload_len()) {
                 self.filled = 0;
                 self.end_frame(sink, outbox);
                 break;
@@ -171,16 +189,16 @@ impl Inbox {
                     self.accepted.remove(&header.offer).map_or(Sink::Discard, Sink::Receive),
                 )),
             },
-            Header::OFFER if self.cancelled.contains(&header.channel.owner) => Ok(None),
-            Header::OFFER if self.early.len() >= EARLY_MAX => {
+            Header::OFFER | Header::LOAN if self.early.len() >= EARLY_MAX => {
                 Err(violation("over a million of its sends wait for their receives"))
             }
             Header::OFFER => {
                 self.offer_to_posted(Early { header, payload: Vec::new() }, outbox);
                 Ok(None)
             }
+            Header::LOAN => Ok(Some(Sink::Loan(Loan::default()))),
             Header::ACCEPT => {
-                outbox.handle_accept(header.offer);
+                outbox.handle_accept(header.offer, len);
                 Ok(None)
             }
             Header::CREDIT => Ok(None),
@@ -195,6 +213,10 @@ impl Inbox {
         }
         match sink {
             Sink::Early(payload) => self.offer_to_posted(Early { header, payload }, outbox),
+            Sink::Loan(loan) => {
+                let payload = bytemuck::bytes_of(&loan).to_vec();
+                self.offer_to_posted(Early { header, payload }, outbox)
+            }
             Sink::Receive(mut receive) => {
                 receive.unfilled = receive.unfilled.window(header.len as usize, usize::MAX);
                 if receive.unfilled.is_empty() {
@@ -211,6 +233,7 @@ impl Inbox {
     fn offer_to_posted(&mut self, early: Early, outbox: &mut Outbox) {
         match self.claim_posted(early.header.channel) {
             Some(receive) => self.deliver(early, receive, outbox),
+            None if self.cancelled.contains(&early.header.channel.owner) => {}
             None => self.early.push_back(early),
         }
     }
@@ -232,14 +255,22 @@ impl Inbox {
         } else if header.kind == Header::MESSAGE {
             receive.unfilled.write(&payload);
             receive.transfer.end(self.peer, None);
+        } else if header.kind == Header::LOAN {
+            self.loans.add(header.offer, bytemuck::pod_read_unaligned(&payload), receive);
         } else {
-            outbox.signal(Header { kind: Header::ACCEPT, ..header });
-            self.accepted.insert(header.offer, receive);
+            self.accept(header.offer, receive, outbox);
         }
     }
 
+    fn accept(&mut self, offer: u64, receive: Receive, outbox: &mut Outbox) {
+        let (len, channel) = (receive.unfilled.len() as u64, receive.channel);
+        outbox.signal(Header { kind: Header::ACCEPT, len, offer, channel, ..Header::default() });
+        self.accepted.insert(offer, receive);
+    }
+
     /// Lets go of the memory of an owner's receives, which then never end, and drops its messages.
-    pub(crate) fn cancel(&mut self, owner: u64, outbox: &mut Outbox) {
+    pub(crate) fn cancel(&mut self, owner: u64, wire: Option<&mut Wire>, outbox: &mut Outbox) {
+        self.loans.cancel(owner, wire);
         self.posted.retain(|receive| receive.channel.owner != owner);
         self.accepted.retain(|_, receive| receive.channel.owner != owner);
         self.early.retain(|Early { header, payload }| {
@@ -271,8 +302,4 @@ impl Receive {
     fn fits(&self, header: &Header) -> bool {
         self.stamp == header.stamp && self.unfilled.len() as u64 == header.len
     }
-}
-
-fn violation(what: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, format!("the peer broke the protocol: {what}"))
 }

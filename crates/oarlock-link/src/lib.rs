@@ -2,7 +2,8 @@
 //!
 //! A *line* is an authenticated TCP connection that carries small control messages; a
 //! [`Switchboard`] makes and serves them. A [`Link`] carries tensors, over a *wire*: a pair of
-//! pipes in a [`Host`]'s shared memory, or a socket that began as a line.
+//! pipes in a [`Host`]'s shared memory, a socket that began as a line, or the RDMA connections to
+//! which such a socket has been [`upgrade`]d.
 
 mod doorbell;
 mod frame;
@@ -14,8 +15,10 @@ mod inbox;
 mod line;
 mod lines;
 mod link;
+mod loans;
 mod outbox;
 mod pipe;
+mod rdma;
 mod spares;
 mod switchboard;
 #[cfg(test)]
@@ -31,6 +34,7 @@ pub use line::Hangup;
 pub use lines::{Event, LineId, Lines};
 pub use link::Link;
 pub use oarlock_sys::socket::{Probing, Pulse};
+pub use rdma::{Fabric, Lasting, Unavailable, Upgrade, upgrade};
 pub use switchboard::{Listener, Switchboard, listen};
 pub use transfer::{Outcome, Transfer};
-pub use wire::Wire;
+pub use wire::{Medium, Wire};

@@ -8,7 +8,7 @@ use oarlock_sys::Span;
 
 use crate::inbox::{Inbox, Receive};
 use crate::outbox::Outbox;
-use crate::{Channel, Stamp, Transfer, Wire};
+use crate::{Channel, Medium, Stamp, Transfer, Wire};
 
 /// This rank's end of the link to one peer. It takes sends and receives before it has a wire.
 ///
@@ -16,6 +16,7 @@ use crate::{Channel, Stamp, Transfer, Wire};
 /// until its transfer has ended or its owner has been cancelled.
 pub struct Link {
     wire: Option<Wire>,
+    medium: Option<Medium>,
     inbox: Inbox,
     outbox: Outbox,
     /// A peer that has gone takes no more, but what it sent can still be read.
@@ -27,13 +28,15 @@ impl Link {
     /// `window` bounds the bytes that may arrive before their receives. Both ends must agree on it.
     pub fn new(peer: usize, window: usize) -> Link {
         let (inbox, outbox) = (Inbox::new(peer, window), Outbox::new(peer, window));
-        Link { wire: None, inbox, outbox, write_fault: None, read_fault: None }
+        Link { wire: None, medium: None, inbox, outbox, write_fault: None, read_fault: None }
     }
 
     /// Gives the link its wire, or the reason why it will have none.
     pub fn connect(&mut self, wire: io::Result<Wire>) {
         match wire {
-            Ok(wire) => (self.wire, self.read_fault) = (Some(wire), None),
+            Ok(wire) => {
+                (self.medium, self.wire, self.read_fault) = (Some(wire.medium()), Some(wire), None)
+            }
             Err(fault) => self.read_fault = Some(fault),
         }
     }
@@ -41,6 +44,12 @@ impl Link {
     /// Drops the wire for good.
     pub fn disconnect(&mut self) {
         self.wire = None;
+        self.outbox.forget_loans();
+    }
+
+    /// What its wire is made of, or was.
+    pub fn medium(&self) -> Option<Medium> {
+        self.medium
     }
 
     /// Why the link no longer works.
@@ -48,16 +57,23 @@ impl Link {
         self.read_fault.as_ref().or(self.write_fault.as_ref())
     }
 
-    /// For how long the kernel at the other end has been asked for an answer in vain.
-    pub fn ignored_for(&self) -> Duration {
-        let pulse = self.wire.as_ref().and_then(Wire::pulse);
-        pulse.filter(|pulse| pulse.is_overdue).map_or(Duration::ZERO, |pulse| pulse.silence)
+    /// For how long the kernel at the other end has been asked for an answer in vain. An RDMA wire
+    /// asks only if this is called now and then, and its silence becomes a [`fault`](Self::fault).
+    pub fn ignored_for(&mut self) -> Duration {
+        let Some(wire) = &mut self.wire else { return Duration::ZERO };
+        if let Some(Err(fault)) = wire.rdma().map(|rdma| rdma.sound()) {
+            self.write_fault.get_or_insert(fault);
+        }
+        wire.ignored_for()
     }
 
     /// Posts a send, and writes what the wire takes at once.
     pub fn send(&mut self, channel: Channel, stamp: Stamp, data: Span) -> Transfer {
         let transfer = Transfer::default();
-        self.outbox.send(channel, stamp, data, transfer.clone());
+        match self.wire.as_mut().and_then(Wire::rdma).and_then(|rdma| rdma.lease(data)) {
+            None => self.outbox.send(channel, stamp, data, transfer.clone()),
+            lease => self.outbox.offer(channel, stamp, data, lease, transfer.clone()),
+        }
         self.flush();
         transfer
     }
@@ -103,18 +119,21 @@ impl Link {
 
     fn flush(&mut self) -> bool {
         let (Some(wire), None) = (&mut self.wire, &self.write_fault) else { return false };
-        self.outbox.flush(wire).unwrap_or_else(|fault| {
+        let has_fetched = self.inbox.fetch(wire, &mut self.outbox);
+        let has_written = self.outbox.flush(wire).unwrap_or_else(|fault| {
             self.write_fault = Some(fault);
             false
-        })
+        });
+        has_fetched | has_written
     }
 
-    /// Asks the switchboard to report when `pump` would move something.
-    pub fn watch(&mut self) {
-        let (Some(wire), None) = (&mut self.wire, &self.read_fault) else { return };
+    /// Asks the switchboard to report when `pump` would move something. Returns true if it may
+    /// already, which then goes unreported.
+    pub fn watch(&mut self) -> bool {
+        let (Some(wire), None) = (&mut self.wire, &self.read_fault) else { return false };
         let must_write = self.outbox.has_frames() && self.write_fault.is_none();
         let both = Interest::READABLE | Interest::WRITABLE;
-        wire.watch(Some(if must_write { both } else { Interest::READABLE }));
+        wire.watch(Some(if must_write { both } else { Interest::READABLE }))
     }
 
     /// Ends a [`watch`](Self::watch), once the switchboard has reported.
@@ -128,7 +147,7 @@ impl Link {
     /// the link no longer uses their memory.
     pub fn cancel(&mut self, owner: u64) {
         self.outbox.cancel(owner);
-        self.inbox.cancel(owner, &mut self.outbox);
+        self.inbox.cancel(owner, self.wire.as_mut(), &mut self.outbox);
     }
 
     /// How many frames this end has written.
@@ -142,7 +161,7 @@ impl Link {
     }
 
     /// Whether disconnecting now could lose a send that has ended.
-    pub fn is_delivering(&self) -> bool {
-        self.fault().is_none() && self.wire.as_ref().is_some_and(Wire::is_delivering)
+    pub fn is_delivering(&mut self) -> bool {
+        self.fault().is_none() && self.wire.as_mut().is_some_and(Wire::is_delivering)
     }
 }

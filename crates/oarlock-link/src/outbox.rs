@@ -6,7 +6,12 @@ use std::io;
 use oarlock_sys::Span;
 
 use crate::frame::{self, HEADER_BYTES, Header, PAYLOAD_BYTES_MAX};
+use crate::rdma::Lease;
 use crate::{Channel, Stamp, Transfer, Wire};
+
+/// How many cancellations' loans stay readable. A peer that has yet to hear of the failure may still
+/// read one, and a read of memory that is no longer registered would break the link.
+const RECALLED_MAX: usize = 4;
 
 pub(crate) struct Outbox {
     peer: usize,
@@ -19,6 +24,7 @@ pub(crate) struct Outbox {
     queued: VecDeque<Frame>,
     offered: HashMap<u64, Bulk>,
     accepted: VecDeque<Bulk>,
+    recalled: VecDeque<Vec<Lease>>,
     offers_made: u64,
     frames_written: u64,
 }
@@ -33,7 +39,7 @@ struct Frame {
 
 enum Payload {
     Borrowed(Span),
-    /// A copy, for a frame that was half written when its send was cancelled.
+    /// A loan, or a copy for a frame that was half written when its send was cancelled.
     Owned(Vec<u8>),
 }
 
@@ -42,6 +48,7 @@ struct Bulk {
     offer: u64,
     channel: Channel,
     unsent: Span,
+    lease: Option<Lease>,
     transfer: Transfer,
 }
 
@@ -56,6 +63,7 @@ impl Outbox {
             queued: VecDeque::new(),
             offered: HashMap::new(),
             accepted: VecDeque::new(),
+            recalled: VecDeque::new(),
             offers_made: 0,
             frames_written: 0,
         }
@@ -68,11 +76,29 @@ impl Outbox {
             let header = Header { kind: Header::MESSAGE, ..header };
             self.queued.push_back(Frame::new(header, data, Some(transfer)));
         } else {
-            self.offers_made += 1;
-            let offer = self.offers_made;
-            self.offered.insert(offer, Bulk { offer, channel, unsent: data, transfer });
-            self.signal(Header { kind: Header::OFFER, offer, ..header });
+            self.offer(channel, stamp, data, None, transfer);
         }
+    }
+
+    /// Has a message wait for its receive. With a lease, the peer may read it in place.
+    pub(crate) fn offer(
+        &mut self,
+        channel: Channel,
+        stamp: Stamp,
+        data: Span,
+        lease: Option<Lease>,
+        transfer: Transfer,
+    ) {
+        self.offers_made += 1;
+        let (offer, len) = (self.offers_made, data.len() as u64);
+        let header = Header { kind: Header::OFFER, len, offer, channel, stamp, credit: 0 };
+        let mut frame = Frame::new(header, Span::EMPTY, None);
+        if let Some(lease) = &lease {
+            frame.header.kind = Header::LOAN;
+            frame.payload = Payload::Owned(bytemuck::bytes_of(&lease.loan).to_vec());
+        }
+        self.queued.push_back(frame);
+        self.offered.insert(offer, Bulk { offer, channel, unsent: data, lease, transfer });
     }
 
     /// Queues a frame with no payload.
@@ -80,8 +106,11 @@ impl Outbox {
         self.queued.push_back(Frame::new(header, Span::EMPTY, None));
     }
 
-    pub(crate) fn handle_accept(&mut self, offer: u64) {
-        self.accepted.extend(self.offered.remove(&offer));
+    pub(crate) fn handle_accept(&mut self, offer: u64, wanted: usize) {
+        self.accepted.extend(self.offered.remove(&offer).map(|bulk| {
+            let unsent = bulk.unsent.window(bulk.unsent.len().saturating_sub(wanted), wanted);
+            Bulk { unsent, lease: None, ..bulk }
+        }));
     }
 
     pub(crate) fn handle_credit(&mut self, credit: u32) {
@@ -137,7 +166,7 @@ impl Outbox {
     }
 
     fn next_piece(&mut self) -> Option<Frame> {
-        let Bulk { offer, channel, unsent, transfer } = self.accepted.front_mut()?;
+        let Bulk { offer, channel, unsent, transfer, .. } = self.accepted.front_mut()?;
         transfer.count_piece();
         let piece = unsent.window(0, PAYLOAD_BYTES_MAX);
         *unsent = unsent.window(piece.len(), usize::MAX);
@@ -147,9 +176,19 @@ impl Outbox {
         Some(Frame::new(header, piece, ends.map(|bulk| bulk.transfer)))
     }
 
+    /// No peer can read any more.
+    pub(crate) fn forget_loans(&mut self) {
+        self.recalled.clear();
+    }
+
     /// Lets go of the memory of an owner's sends, which then never end.
     pub(crate) fn cancel(&mut self, owner: u64) {
-        self.offered.retain(|_, bulk| bulk.channel.owner != owner);
+        let offered = self.offered.extract_if(|_, bulk| bulk.channel.owner == owner);
+        let leases = Vec::from_iter(offered.filter_map(|(_, bulk)| bulk.lease));
+        if !leases.is_empty() {
+            self.recalled.truncate(RECALLED_MAX - 1);
+            self.recalled.push_front(leases);
+        }
         self.accepted.retain(|bulk| bulk.channel.owner != owner);
         self.queued.retain(|Frame { header, .. }| {
             let is_cancelled = header.channel.owner == owner;

@@ -3,12 +3,13 @@
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use mio::{Interest, Registry, Token};
-use oarlock_sys::socket::Pulse;
 
 use crate::line::Socket;
 use crate::pipe::Pipe;
+use crate::rdma::Rdma;
 use crate::{Host, Topics};
 
 /// What a socket reads ahead, so that a small message and its header take one system call.
@@ -20,6 +21,16 @@ pub struct Wire(pub(crate) Kind);
 pub(crate) enum Kind {
     Shared { outgoing: Pipe, incoming: Pipe, host: Arc<Host>, seat: usize },
     Tcp(Tcp),
+    Rdma(Box<Rdma>),
+}
+
+/// What a wire is made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Medium {
+    Shared,
+    Tcp,
+    Rdma,
 }
 
 pub(crate) struct Tcp {
@@ -45,10 +56,29 @@ impl Wire {
         Wire(Kind::Tcp(Tcp { socket, ahead, unread: 0..0, registry, token, watched: None }))
     }
 
+    pub(crate) fn medium(&self) -> Medium {
+        match self.0 {
+            Kind::Shared { .. } => Medium::Shared,
+            Kind::Tcp(_) => Medium::Tcp,
+            Kind::Rdma(_) => Medium::Rdma,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn rdma(&mut self) -> Option<&mut Rdma> {
+        if let Kind::Rdma(rdma) = &mut self.0 { Some(rdma) } else { None }
+    }
+
+    /// How the switchboard hears of this wire, if it is a socket.
+    pub(crate) fn reporting(&self) -> Option<(&Registry, Token)> {
+        if let Kind::Tcp(tcp) = &self.0 { Some((&tcp.registry, tcp.token)) } else { None }
+    }
+
     pub(crate) fn write(&mut self, parts: [&[u8]; 2]) -> io::Result<usize> {
         match &mut self.0 {
             Kind::Shared { outgoing, .. } => Ok(outgoing.write(parts)),
             Kind::Tcp(tcp) => or_later(tcp.socket.send(&parts.map(IoSlice::new))),
+            Kind::Rdma(rdma) => rdma.write(parts),
         }
     }
 
@@ -57,6 +87,7 @@ impl Wire {
         match &mut self.0 {
             Kind::Shared { incoming, .. } => Ok(incoming.read(into)),
             Kind::Tcp(tcp) => or_later(tcp.read(into)),
+            Kind::Rdma(rdma) => rdma.read(into),
         }
     }
 
@@ -67,10 +98,45 @@ impl Wire {
         }
     }
 
-    /// Sets what the switchboard should report. A socket is watched only while a thread sleeps on
-    /// it, since every packet would otherwise wake the switchboard's thread.
-    pub(crate) fn watch(&mut self, interest: Option<Interest>) {
-        let Kind::Tcp(Tcp { socket, registry, token, watched, .. }) = &mut self.0 else { return };
+    /// Sets what the switchboard should report. A wire is watched only while a thread sleeps on
+    /// it, since every packet would otherwise wake the switchboard's thread. Returns whether
+    /// something has happened that will not be reported.
+    pub(crate) fn watch(&mut self, interest: Option<Interest>) -> bool {
+        match &mut self.0 {
+            Kind::Shared { .. } => {}
+            Kind::Tcp(tcp) => tcp.watch(interest),
+            Kind::Rdma(rdma) if interest.is_some() => return rdma.watch(),
+            Kind::Rdma(rdma) => rdma.unwatch(),
+        }
+        false
+    }
+
+    /// For how long the kernel at a socket's other end has been asked for an answer in vain.
+    pub(crate) fn ignored_for(&mut self) -> Duration {
+        let Kind::Tcp(tcp) = &self.0 else { return Duration::ZERO };
+        let pulse = tcp.socket.pulse();
+        pulse.filter(|pulse| pulse.is_overdue).map_or(Duration::ZERO, |pulse| pulse.silence)
+    }
+
+    /// Whether closing now could lose bytes that were written.
+    pub(crate) fn is_delivering(&mut self) -> bool {
+        match &mut self.0 {
+            Kind::Shared { .. } => false,
+            Kind::Tcp(tcp) => tcp.socket.has_unacknowledged(),
+            Kind::Rdma(rdma) => rdma.is_delivering(),
+        }
+    }
+}
+
+impl From<Rdma> for Wire {
+    fn from(rdma: Rdma) -> Wire {
+        Wire(Kind::Rdma(Box::new(rdma)))
+    }
+}
+
+impl Tcp {
+    fn watch(&mut self, interest: Option<Interest>) {
+        let Tcp { socket, registry, token, watched, .. } = self;
         let outcome = match (*watched, interest) {
             (old, new) if old == new => Ok(()),
             (_, None) => registry.deregister(&mut **socket),
@@ -83,18 +149,6 @@ impl Wire {
         }
     }
 
-    pub(crate) fn pulse(&self) -> Option<Pulse> {
-        let Kind::Tcp(tcp) = &self.0 else { return None };
-        tcp.socket.pulse()
-    }
-
-    /// Whether closing now could lose bytes that were written.
-    pub(crate) fn is_delivering(&self) -> bool {
-        matches!(&self.0, Kind::Tcp(tcp) if tcp.socket.has_unacknowledged())
-    }
-}
-
-impl Tcp {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         if self.unread.is_empty() && into.len() <= READ_AHEAD_BYTES / 4 {
             // A plain receive is the cheapest system call, and most of these find nothing.

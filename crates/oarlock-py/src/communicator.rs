@@ -74,7 +74,7 @@ impl Communicator {
     }
 
     #[getter]
-    fn _transport(&self) -> &'static str {
+    fn _transport(&self) -> String {
         raw::transport(self.core())
     }
 

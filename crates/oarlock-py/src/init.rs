@@ -19,13 +19,15 @@ use crate::{error, interrupt, log};
 /// of one. `address` is "host:port", where rank 0 listens. In its place, `store` is an object
 /// that all ranks share, with `set(key, value)` and a `get(key)` that returns None for a missing
 /// key. `timeout` is in seconds, and `peer_timeout` is the seconds of silence after which a host
-/// is lost. `ports` is a range, or a pair of the first and the last. With `reproducible`, the bits
-/// of a reduction don't depend on size, transport or placement. `log` is "off", "error", "warn",
-/// "info", "debug" or "trace". `trace` is a folder for a Perfetto timeline of all ranks.
+/// is lost. `ports` is a range, or a pair of the first and the last. `rdma_devices` lists the
+/// names of those that may be used. With `reproducible`, the bits of a reduction don't depend on
+/// size, transport or placement. `log` is "off", "error", "warn", "info", "debug" or "trace".
+/// `trace` is a folder for a Perfetto timeline of all ranks.
 #[pyfunction]
 #[pyo3(signature = (
     *, rank=None, size=None, address=None, timeout=None, peer_timeout=None, transport=None,
-    secret=None, iface=None, ports=None, reproducible=None, log=None, trace=None, store=None,
+    secret=None, iface=None, ports=None, rdma_devices=None, reproducible=None, log=None,
+    trace=None, store=None,
 ))]
 #[expect(clippy::too_many_arguments, reason = "they are keywords")]
 pub fn init(
@@ -39,6 +41,7 @@ pub fn init(
     secret: Option<&str>,
     iface: Option<&str>,
     ports: Option<Bound<'_, PyAny>>,
+    rdma_devices: Option<Vec<String>>,
     reproducible: Option<bool>,
     log: Option<&str>,
     trace: Option<PathBuf>,
@@ -72,6 +75,9 @@ pub fn init(
     }
     if let Some(ports) = ports {
         builder = builder.ports(port_range(&ports)?);
+    }
+    if let Some(names) = rdma_devices {
+        builder = builder.rdma_devices(names);
     }
     if let Some(reproducible) = reproducible {
         builder = builder.reproducible(reproducible);

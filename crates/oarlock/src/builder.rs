@@ -24,6 +24,7 @@ pub struct Builder {
     pub(crate) secret: Option<String>,
     pub(crate) iface: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
+    pub(crate) rdma_devices: Option<Vec<String>>,
     pub(crate) reproducible: Option<bool>,
     pub(crate) log: Option<LogLevel>,
     pub(crate) trace: Option<PathBuf>,
@@ -81,6 +82,12 @@ impl Builder {
         Builder { ports: Some(ports), ..self }
     }
 
+    /// The RDMA devices that this rank may use, such as `mlx5_0`. The default is all.
+    /// (`OARLOCK_RDMA_DEVICES`)
+    pub fn rdma_devices(self, names: impl IntoIterator<Item = impl Into<String>>) -> Builder {
+        Builder { rdma_devices: Some(names.into_iter().map(Into::into).collect()), ..self }
+    }
+
     /// Folds values in rank order and rounds once, so that the bits of a result don't depend on
     /// message size, transport or placement. All ranks must agree. (`OARLOCK_REPRODUCIBLE`)
     pub fn reproducible(self, reproducible: bool) -> Builder {
@@ -121,7 +128,8 @@ impl Builder {
         if let Some(folder) = &settings.trace {
             trace::start(world.group(), folder)?;
         }
-        let (name, paths) = (world.group().party().name(world.rank()), world.group().transport());
+        let party = world.group().party();
+        let (name, paths) = (party.name(world.rank()), party.transport());
         log::info(format_args!("{name} joined a job of size {}, over {paths}", world.size()));
         Ok(world)
     }
@@ -151,17 +159,27 @@ pub enum Transport {
     Shm,
     /// TCP, even within a host.
     Tcp,
+    /// InfiniBand or RoCE, even within a host. Joining fails unless all ranks have it.
+    Rdma,
+}
+
+impl Transport {
+    pub(crate) const NAMES: &str = "auto, shm, tcp or rdma";
+
+    pub(crate) fn shares_memory(self) -> bool {
+        matches!(self, Transport::Auto | Transport::Shm)
+    }
 }
 
 impl FromStr for Transport {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Transport> {
-        [Transport::Auto, Transport::Shm, Transport::Tcp]
+        [Transport::Auto, Transport::Shm, Transport::Tcp, Transport::Rdma]
             .into_iter()
             .find(|transport| transport.to_string().eq_ignore_ascii_case(name.trim()))
             .ok_or_else(|| {
-                Error::argument(format!("{name:?} is no transport: use auto, shm or tcp"))
+                Error::argument(format!("{name:?} is no transport: use {}", Transport::NAMES))
             })
     }
 }
@@ -172,6 +190,7 @@ impl fmt::Display for Transport {
             Transport::Auto => "auto",
             Transport::Shm => "shm",
             Transport::Tcp => "tcp",
+            Transport::Rdma => "rdma",
         })
     }
 }

@@ -1,15 +1,17 @@
 //! Untyped calls for oarlock's own bindings and command. Not part of the public interface.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
-use oarlock_link::Listener;
+pub use oarlock_link::Unavailable;
+use oarlock_link::{Fabric, Listener};
 pub use oarlock_reduce::{DType, instruction_set};
 pub use oarlock_sys::Span;
 
 pub use crate::call::{Call, Parts};
 pub use crate::group::{Keep, Pending};
-use crate::join::network;
+use crate::join::{network, rdma};
 pub use crate::log::{LogRecord, divert_logs};
 use crate::settings::{self, Settings};
 use crate::{Builder, Communicator, Result, Shared, Transport};
@@ -23,6 +25,7 @@ const VARIABLES: &[(&str, Override)] = &[
     ("OARLOCK_LOG", |it| it.log(crate::LogLevel::Off)),
     ("OARLOCK_PEER_TIMEOUT", |it| it.peer_timeout(Duration::MAX)),
     ("OARLOCK_PORTS", |it| it.ports(1..=1)),
+    ("OARLOCK_RDMA_DEVICES", |it| it.rdma_devices(["any"])),
     ("OARLOCK_REPRODUCIBLE", |it| it.reproducible(false)),
     ("OARLOCK_SECRET", |it| it),
     ("OARLOCK_TIMEOUT", |it| it.timeout(Duration::MAX)),
@@ -47,9 +50,14 @@ pub fn subgroup(comm: &Communicator, ranks: &[usize], name: &str) -> Result<Comm
     comm.group().subgroup(ranks, name).map(Communicator::new)
 }
 
-/// The paths that the communicator uses: "shm", "tcp" or "shm+tcp".
-pub fn transport(comm: &Communicator) -> &'static str {
-    comm.group().transport()
+/// The paths that the communicator uses, such as "tcp" or "shm+rdma".
+pub fn transport(comm: &Communicator) -> String {
+    comm.group().party().transport()
+}
+
+/// Opens the RDMA devices as a rank of a job of two hosts does.
+pub fn open_fabric() -> Result<std::result::Result<Arc<Fabric>, Unavailable>> {
+    Ok(rdma::open(&read_alone("OARLOCK_RDMA_DEVICES")?, 1))
 }
 
 /// The memory of a shared buffer, for a binding that hands it to other code.

@@ -37,6 +37,7 @@ pub(crate) struct Settings {
     pub(crate) secret: Option<String>,
     pub(crate) iface: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
+    pub(crate) rdma_devices: Option<Vec<String>>,
     pub(crate) reproducible: bool,
     pub(crate) log: Option<LogLevel>,
     pub(crate) trace: Option<PathBuf>,
@@ -60,7 +61,7 @@ impl Settings {
         if let Some(ports) = ports.as_ref().filter(|ports| ports.is_empty() || ports.contains(&0)) {
             return Err(Error::argument(format!("the ports {ports:?} must rise from 1 or more")));
         }
-        let transport = setting(builder.transport, "OARLOCK_TRANSPORT", "auto, shm or tcp", parse)?;
+        let transport = setting(builder.transport, "OARLOCK_TRANSPORT", Transport::NAMES, parse)?;
         let reproducible = setting(builder.reproducible, "OARLOCK_REPRODUCIBLE", "1 or 0", flag)?;
         let job_id = ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"].map(variable);
         Ok(Settings {
@@ -75,6 +76,7 @@ impl Settings {
             secret: builder.secret.clone().or_else(|| variable("OARLOCK_SECRET")),
             iface: builder.iface.clone().or_else(|| variable("OARLOCK_IFACE")),
             ports,
+            rdma_devices: rdma_devices(builder)?,
             reproducible: reproducible.unwrap_or(false),
             log: setting(builder.log, "OARLOCK_LOG", LogLevel::NAMES, parse)?,
             trace: trace_folder(builder)?,
@@ -104,6 +106,20 @@ fn duration(option: Option<Duration>, name: &str, words: &str) -> Result<Option<
     match setting(option, name, "seconds above 0, or inf", seconds)? {
         Some(Duration::ZERO) => Err(Error::argument(format!("the {words} must be above 0"))),
         duration => Ok(duration),
+    }
+}
+
+fn rdma_devices(builder: &Builder) -> Result<Option<Vec<String>>> {
+    const FORM: &str = "names of devices, such as mlx5_0,mlx5_1";
+    let split = |text: &str| {
+        let names = text.split([',', ' ']).filter(|name| !name.is_empty());
+        Some(Vec::from_iter(names.map(String::from))).filter(|names| !names.is_empty())
+    };
+    match setting(builder.rdma_devices.clone(), "OARLOCK_RDMA_DEVICES", FORM, split)? {
+        Some(names) if names.is_empty() => Err(Error::argument(
+            "the list of RDMA devices is empty: name one, or use the transport tcp",
+        )),
+        names => Ok(names),
     }
 }
 

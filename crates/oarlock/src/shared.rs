@@ -5,10 +5,10 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::{fmt, slice};
 
-use oarlock_link::Host;
+use oarlock_link::{Fabric, Host, Lasting};
 use oarlock_sys::fork::Generation;
 use oarlock_sys::{Mapping, Span};
 
@@ -26,6 +26,8 @@ pub struct Shared<T: Element> {
 /// This rank's live [`Shared`] buffers.
 pub(crate) struct Heap {
     host: Arc<Host>,
+    /// A buffer may outlive the job, and must not keep its devices open.
+    fabric: Weak<Fabric>,
     generation: Generation,
     /// By address.
     blocks: Mutex<BTreeMap<usize, Block>>,
@@ -39,6 +41,7 @@ struct Block {
     mapping: Arc<Mapping>,
     /// Whether some of its pages are no longer the ones that other ranks can map.
     is_revoked: bool,
+    lasting: Option<Lasting>,
 }
 
 /// Where a span lies in the host's file.
@@ -49,9 +52,10 @@ pub(crate) struct Place {
 }
 
 impl Heap {
-    pub(crate) fn new(host: Arc<Host>) -> Heap {
+    pub(crate) fn new(host: Arc<Host>, fabric: Option<&Arc<Fabric>>) -> Heap {
+        let fabric = fabric.map_or_else(Weak::new, Arc::downgrade);
         let (blocks, is_in_use) = Default::default();
-        Heap { host, generation: Generation::current(), blocks, is_in_use }
+        Heap { host, fabric, generation: Generation::current(), blocks, is_in_use }
     }
 
     /// Where a span lies, if other ranks can map it.
@@ -76,7 +80,7 @@ impl Heap {
         let Some((address, block)) = blocks.range_mut(..=span.as_ptr().addr()).next_back() else {
             return;
         };
-        block.is_revoked = true;
+        (block.is_revoked, block.lasting) = (true, None);
         if let Err(cause) = block.mapping.make_private(span.as_ptr().addr() - address, span.len()) {
             log::warn(format_args!(
                 "other ranks may still write the failed call's tensor, so use another: {cause}"
@@ -103,7 +107,10 @@ impl<T: Element> Shared<T> {
         let mapping =
             mapping.map_err(|cause| Error::system(format_args!("map {bytes} bytes"), cause))?;
         let mapping = Arc::new(mapping);
-        let block = Block { len: bytes, offset, mapping: Arc::clone(&mapping), is_revoked: false };
+        // SAFETY: the promise ends with the block, which holds the mapping.
+        let lasting = heap.fabric.upgrade().map(|fabric| fabric.keep(unsafe { mapping.span() }));
+        let block =
+            Block { len: bytes, offset, mapping: Arc::clone(&mapping), is_revoked: false, lasting };
         let shared = Self { heap: Arc::clone(heap), mapping, offset, len, of: PhantomData };
         lock(&heap.blocks).insert(shared.start().addr(), block);
         heap.is_in_use.store(true, Relaxed);

@@ -44,7 +44,7 @@ pub struct Options {
     #[arg(long, default_value = "sum")]
     op: Op,
 
-    /// auto, shm or tcp [default: OARLOCK_TRANSPORT, or auto]
+    /// auto, shm, tcp or rdma [default: OARLOCK_TRANSPORT, or auto]
     #[arg(long)]
     transport: Option<Transport>,
 

@@ -10,7 +10,7 @@ pub struct Row {
     pub op: String,
     pub bytes: usize,
     pub ranks: usize,
-    pub transport: &'static str,
+    pub transport: String,
     pub median_us: f64,
     pub p10_us: f64,
     pub p90_us: f64,

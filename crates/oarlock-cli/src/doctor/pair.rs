@@ -78,7 +78,7 @@ impl Gauge {
             let latency_us = latency_us(&pair, time / 4)?;
             let bytes_per_second = self.bandwidth(&pair, time - time / 4)?;
             pair.send(&[END], 1, TAG)?;
-            Ok(Link { ranks, path: raw::transport(&pair).into(), latency_us, bytes_per_second })
+            Ok(Link { ranks, path: raw::transport(&pair), latency_us, bytes_per_second })
         });
         Some(link.map_or_else(|fault| Outcome::Failed(ranks, fault), Outcome::Measured))
     }

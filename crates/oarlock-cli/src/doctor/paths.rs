@@ -5,7 +5,8 @@ use std::net::TcpStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use oarlock::{Transport, raw};
+use oarlock::Transport;
+use oarlock::raw::{self, Unavailable};
 use oarlock_sys::{MAP_ALIGN, Mailbox, SharedFile};
 use serde::Serialize;
 
@@ -29,7 +30,7 @@ pub struct Path {
 /// Why a path is off, and then how to turn it on or what takes its place.
 enum Off {
     /// This version, this machine or the user does without it.
-    Unused(&'static str),
+    Unused(String),
     /// It should have worked.
     Broken(String),
 }
@@ -38,7 +39,7 @@ pub fn examine() -> (Vec<Path>, Vec<Finding>) {
     let mut findings = Vec::new();
     let paths = PROBES.map(|(name, probe)| match probe() {
         Ok(detail) => Path { name, on: true, detail },
-        Err(Off::Unused(why)) => Path { name, on: false, detail: why.into() },
+        Err(Off::Unused(why)) => Path { name, on: false, detail: why },
         Err(Off::Broken(why)) => {
             findings.push(Finding::new(Kind::Path, &why));
             Path { name, on: false, detail: why }
@@ -59,9 +60,7 @@ fn shm() -> Result<String, Off> {
         )
     })?;
     map(&file)?;
-    if raw::chosen_transport() == Ok(Transport::Tcp) {
-        return Err(Off::Unused("OARLOCK_TRANSPORT is tcp. Unset it, or set it to auto"));
-    }
+    check_allowed(Transport::Shm)?;
     let [ours, theirs] = hand_over().map_err(|cause| {
         format!(
             "could not hand shared memory over: {cause}. Let the sandbox allow {}; until then, TCP \
@@ -102,9 +101,7 @@ fn tcp() -> Result<String, Off> {
             )
         })?;
     }
-    if raw::chosen_transport() == Ok(Transport::Shm) {
-        return Err(Off::Unused("OARLOCK_TRANSPORT is shm. Unset it, or set it to auto"));
-    }
+    check_allowed(Transport::Tcp)?;
     Ok(match outward.iter().all(|address| address.is_loopback()) {
         true => "within this machine only, as it offers no address but loopback".into(),
         false => "between ranks that share no memory".into(),
@@ -112,15 +109,30 @@ fn tcp() -> Result<String, Off> {
 }
 
 fn rdma() -> Result<String, Off> {
-    Err(Off::Unused("not in this version. Hosts use TCP, and OARLOCK_IFACE picks the interface"))
+    check_allowed(Transport::Rdma)?;
+    let is_forced = raw::chosen_transport() == Ok(Transport::Rdma);
+    let fabric = raw::open_fabric()?.map_err(|why| match why {
+        Unavailable::Absent(why) if !is_forced => Off::Unused(why),
+        why => Off::Broken(why.to_string()),
+    })?;
+    Ok(fabric.examine()?)
 }
 
 fn cuda() -> Result<String, Off> {
-    Err(Off::Unused("not in this version. Copy tensors to the CPU, or use NCCL for them"))
+    Err(Off::Unused("not in this version. Copy tensors to the CPU, or use NCCL for them".into()))
 }
 
 fn ascend() -> Result<String, Off> {
-    Err(Off::Unused("not in this version. Copy tensors to the CPU, or use HCCL for them"))
+    Err(Off::Unused("not in this version. Copy tensors to the CPU, or use HCCL for them".into()))
+}
+
+fn check_allowed(path: Transport) -> Result<(), Off> {
+    match raw::chosen_transport() {
+        Ok(chosen) if chosen != Transport::Auto && chosen != path => {
+            Err(Off::Unused(format!("OARLOCK_TRANSPORT is {chosen}. Unset it, or set it to auto")))
+        }
+        _ => Ok(()),
+    }
 }
 
 impl From<String> for Off {

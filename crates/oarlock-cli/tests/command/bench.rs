@@ -129,7 +129,7 @@ fn mistakes_are_named_with_their_cure() {
         ("bench reduce --dtype float", 2, "float32"),
         ("bench reduce --op mean", 2, "avg"),
         ("bench reduce -n 2 --op xor", 2, "float32"),
-        ("bench reduce --transport udp", 2, "auto, shm or tcp"),
+        ("bench reduce --transport udp", 2, "auto, shm, tcp or rdma"),
         ("bench reduce --sizes 9999999999G", 1, "smaller --sizes"),
     ] {
         Outcome::of(&mut oarlock(args)).assert_failed(status, &[words]);

@@ -54,7 +54,7 @@ fn no_series_of_frames_causes_a_panic() {
                 _ => {}
             }
             let header = Header {
-                kind: 1 + random.below(5) as u32,
+                kind: 1 + random.below(6) as u32,
                 credit: random.pick(&[0, 100, u32::MAX]),
                 len: if random.below(50) == 0 { u64::MAX } else { random.pick(&lens) as u64 },
                 offer: random.below(3) as u64,

@@ -7,6 +7,7 @@ mod board;
 pub(crate) mod fuzzing;
 mod journal;
 mod thread;
+mod upgrader;
 mod wording;
 
 use std::io;
@@ -21,6 +22,7 @@ use oarlock_link::{Credentials, Listener, Switchboard};
 use oarlock_sys::fork::ParentOnly;
 
 pub(crate) use board::{Board, Bulletin, Departure};
+pub(crate) use upgrader::Upgrader;
 pub(crate) use wording::{compare_calls, fate, headline};
 
 use crate::call::Fingerprint;
@@ -51,17 +53,20 @@ pub(crate) struct Network {
     pub(crate) listeners: Vec<Listener>,
     pub(crate) contacts: Vec<Contact>,
     pub(crate) pace: Pace,
+    /// `None` if this rank has no RDMA.
+    pub(crate) upgrader: Option<Upgrader>,
 }
 
 impl Control {
     pub(crate) fn start(rank: usize, network: Network, eras: &Arc<Eras>) -> io::Result<Control> {
-        let Network { credentials, listeners, contacts, pace } = network;
+        let Network { credentials, listeners, contacts, pace, upgrader } = network;
         let mut switchboard = Switchboard::new(credentials, pace.probing())?;
         listeners.into_iter().try_for_each(|listener| switchboard.serve(listener))?;
         let (orders, inbox) = mpsc::channel();
         let post = Arc::new(Post { orders, waker: ParentOnly::new(switchboard.waker()?) });
         let node = Node::new(rank, contacts, pace, Instant::now());
-        let thread = Thread::new(node, switchboard, Arc::clone(eras));
+        let this = WeakControl(Arc::downgrade(&post));
+        let thread = Thread::new(node, switchboard, Arc::clone(eras), upgrader, this);
         let builder = std::thread::Builder::new().name("oarlock-control".into());
         let handle = builder.spawn(move || thread.serve(&inbox))?;
         Ok(Control { running: Mutex::new(Some((post, handle))) })

@@ -8,9 +8,9 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use oarlock_control::{Claim, Farewell, GroupReport, Loss, Message, Node, Report};
-use oarlock_link::{Event, LineId, Lines, Switchboard, Topics};
+use oarlock_link::{Event, LineId, Lines, Switchboard, Topics, Wire};
 
-use super::{Board, Order};
+use super::{Board, Order, Upgrader, WeakControl};
 use crate::job::Eras;
 use crate::log;
 
@@ -21,15 +21,23 @@ pub(super) struct Thread {
     pub(super) node: Node,
     pub(super) switchboard: Switchboard<Message>,
     pub(super) is_stopping: bool,
-    eras: Arc<Eras>,
+    pub(super) eras: Arc<Eras>,
+    upgrader: Option<Upgrader>,
+    this: WeakControl,
     boards: HashMap<u64, Arc<Board>>,
     losses: HashMap<usize, Loss>,
 }
 
 impl Thread {
-    pub(super) fn new(node: Node, switchboard: Switchboard<Message>, eras: Arc<Eras>) -> Thread {
+    pub(super) fn new(
+        node: Node,
+        switchboard: Switchboard<Message>,
+        eras: Arc<Eras>,
+        upgrader: Option<Upgrader>,
+        this: WeakControl,
+    ) -> Thread {
         let (boards, losses) = Default::default();
-        Thread { node, switchboard, is_stopping: false, eras, boards, losses }
+        Thread { node, switchboard, is_stopping: false, eras, upgrader, this, boards, losses }
     }
 
     pub(super) fn serve(mut self, orders: &Receiver<Order>) {
@@ -111,6 +119,17 @@ impl Thread {
         let wire = line
             .map_err(|outcomes| io::Error::other(format!("could not connect to {outcomes}")))
             .and_then(|line| self.switchboard.make_wire(line, peer));
+        match (wire, self.upgrader.as_ref().filter(|it| it.able[peer])) {
+            (Ok(wire), Some(upgrader)) => {
+                if let Err(cause) = upgrader.begin(wire, peer, era, self.this.clone()) {
+                    self.connect(peer, era, Err(cause));
+                }
+            }
+            (wire, _) => self.connect(peer, era, wire),
+        }
+    }
+
+    pub(super) fn connect(&self, peer: usize, era: u64, wire: io::Result<Wire>) {
         if let Some(links) = self.eras.links(era) {
             links.connect(peer, wire);
             self.wake_sleepers_on(peer);

@@ -115,14 +115,6 @@ impl Group {
         &self.party.job.heap
     }
 
-    pub(crate) fn transport(&self) -> &'static str {
-        match self.party.topology.hosts() {
-            1 => "shm",
-            hosts if hosts == self.size() => "tcp",
-            _ => "shm+tcp",
-        }
-    }
-
     pub(crate) fn timeout(&self) -> Duration {
         match self.timeout_ns.load(Relaxed) {
             u64::MAX => Duration::MAX,

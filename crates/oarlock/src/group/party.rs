@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use oarlock_control::words;
-use oarlock_link::{Channel, Link, Stamp, Transfer};
+use oarlock_link::{Channel, Link, Medium, Stamp, Transfer};
 use oarlock_plan::Topology;
 use oarlock_sys::Span;
 
@@ -56,6 +56,19 @@ impl Party {
 
     pub(crate) fn name_all(&self, ranks: &[usize]) -> String {
         words::name_all(ranks, |rank| self.name(rank))
+    }
+
+    /// The paths in use, such as "shm+rdma". Between hosts, they are those of the links so far.
+    pub(crate) fn transport(&self) -> String {
+        let hosts = self.topology.hosts();
+        let links = self.others().filter_map(|member| self.links.existing(member)?.medium());
+        let media = Vec::from_iter(links);
+        let paths = [
+            ("shm", hosts == 1 || hosts < self.size()),
+            ("rdma", media.contains(&Medium::Rdma)),
+            ("tcp", media.contains(&Medium::Tcp)),
+        ];
+        Vec::from_iter(paths.iter().filter(|path| path.1).map(|path| path.0)).join("+")
     }
 
     pub(crate) fn collective_owner(&self) -> u64 {

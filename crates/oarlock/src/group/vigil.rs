@@ -212,7 +212,7 @@ impl Inquiry<'_> {
             if self.is_from_any() && self.bulletin.is_gone(peer) {
                 continue;
             }
-            let Some(link) = party.links.existing(party.members[peer]) else { continue };
+            let Some(mut link) = party.links.existing(party.members[peer]) else { continue };
             let is_silent = link.ignored_for() + LINK_GRACE >= party.job.pace.timeout();
             let silence = is_silent.then(|| "its packets no longer get through".into());
             if let Some(fault) = link.fault().map(ToString::to_string).or(silence) {

@@ -90,12 +90,10 @@ impl Links {
             self.host.doorbell().arm(Topics::LINK);
         }
         let mut link = self.link(peer);
-        let has_moved = link.pump();
+        let has_moved = link.pump() || look == Look::Thorough && link.watch();
         if has_moved {
             // They may have been another thread's.
             self.host.doorbell().ring(Topics::LINK);
-        } else if look == Look::Thorough {
-            link.watch();
         }
         has_moved
     }
@@ -103,12 +101,9 @@ impl Links {
     /// Wakes the threads that sleep on a link. If its peer is leaving, reads all that has come.
     pub(crate) fn handle_ready(&self, peer: usize, is_leaving: bool) {
         if let Some(mut link) = self.existing(peer) {
-            // It writes too, or a socket with room for a waiting frame would be reported for ever.
-            while is_leaving && (link.drain() | link.pump()) {}
             link.unwatch();
-            if is_leaving {
-                link.watch();
-            }
+            // It writes too, or a socket with room for a waiting frame would be reported for ever.
+            while is_leaving && (link.drain() | link.pump() || link.watch()) {}
         }
         self.host.doorbell().ring(Topics::LINK);
     }
@@ -116,7 +111,7 @@ impl Links {
     /// The peers that have yet to get something that was sent.
     pub(super) fn delivering_to(&self) -> impl Iterator<Item = usize> {
         (0..self.peers.len())
-            .filter(|&peer| self.existing(peer).is_some_and(|it| it.is_delivering()))
+            .filter(|&peer| self.existing(peer).is_some_and(|mut it| it.is_delivering()))
     }
 
     /// Closes the connections, and keeps the pipes.

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use oarlock_control::words::Identity;
 use oarlock_control::{Farewell, Pace};
-use oarlock_link::Host;
+use oarlock_link::{Fabric, Host};
 use oarlock_sys::fork::Generation;
 
 pub(crate) use background::is_progress_thread;
@@ -48,6 +48,7 @@ pub(crate) struct Job {
     pub(crate) host: Arc<Host>,
     pub(crate) heap: Arc<Heap>,
     pub(crate) eras: Arc<Eras>,
+    pub(crate) fabric: Option<Arc<Fabric>>,
     pub(crate) pace: Pace,
     pub(crate) control: Control,
     pub(crate) background: Background,
@@ -75,15 +76,17 @@ impl Job {
         members: Vec<Member>,
         eras: Arc<Eras>,
         control: Control,
+        fabric: Option<Arc<Fabric>>,
         conduct: Conduct,
     ) -> Job {
         let host = Arc::clone(eras.host());
         Job {
             rank,
             members: members.into(),
-            heap: Arc::new(Heap::new(Arc::clone(&host))),
+            heap: Arc::new(Heap::new(Arc::clone(&host), fabric.as_ref())),
             host,
             eras,
+            fabric,
             pace: conduct.pace,
             control,
             background: Background::new(Patience::of_background(conduct.is_crowded)),

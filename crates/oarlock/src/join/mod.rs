@@ -4,7 +4,7 @@
 //! 1. They show their cards. The lowest rank on each network then sends its shared memory to the
 //!    others there.
 //! 2. They wait until that is done. Whoever can then collect the memory is on that rank's host.
-//! 3. They report whose memory they have, and where they listen.
+//! 3. They report whose memory they have, where they listen, and whether they have RDMA.
 //! 4. They say that their control lines are up. From then on, those watch for deaths.
 
 mod card;
@@ -12,6 +12,7 @@ mod card;
 pub(crate) mod fuzzing;
 mod meeting;
 pub(crate) mod network;
+pub(crate) mod rdma;
 mod tenancy;
 mod venue;
 
@@ -32,15 +33,19 @@ use crate::{Builder, Error, ErrorKind, Result, Transport, log};
 use card::Card;
 use meeting::Meeting;
 
-/// Descriptors to allow beyond two for each rank: both ends may dial a link at once.
+/// Descriptors to allow beyond those for each rank. Both ends may dial a link at once, and over
+/// RDMA it takes one for each rail.
 const SPARE_DESCRIPTORS: usize = 128;
+const DESCRIPTORS_PER_RANK: usize = 5;
 
 /// A rank's entry in the third round.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Report {
     /// The rank whose shared memory this one has, which may be itself.
     host: usize,
     addresses: Vec<Address>,
+    /// Why it has no RDMA.
+    lack: Option<String>,
 }
 
 pub(crate) fn join(builder: Builder, settings: &Settings) -> Result<Arc<Job>> {
@@ -50,9 +55,16 @@ pub(crate) fn join(builder: Builder, settings: &Settings) -> Result<Arc<Job>> {
     let job = if settings.size == 1 {
         let members = vec![Member { identity: card.identity, host: 0, seat: 0 }];
         let eras = Arc::new(Eras::new(open_host(create_file()?, 0, 1)?, 0, &members));
-        Job::new(0, members, eras, Control::default(), conduct(settings, false, interrupt_check))
+        Job::new(
+            0,
+            members,
+            eras,
+            Control::default(),
+            None,
+            conduct(settings, false, interrupt_check),
+        )
     } else {
-        machine::allow_descriptors(2 * settings.size + SPARE_DESCRIPTORS);
+        machine::allow_descriptors(DESCRIPTORS_PER_RANK * settings.size + SPARE_DESCRIPTORS);
         let mut meeting = Meeting::new(settings, store.as_deref(), interrupt_check.clone(), &card)?;
         let job = meet(&mut meeting, settings, &card, interrupt_check);
         meeting.adjourn(job.as_ref().err());
@@ -77,7 +89,7 @@ fn meet(
     let secret = [&session[..], &cards[leader].nonce].concat();
     let delivery = mailbox.expect(blake3::derive_key("oarlock mailbox 1", &secret));
 
-    let may_share = |other: &&Card| settings.transport != Transport::Tcp && other.is_beside(card);
+    let may_share = |other: &&Card| settings.transport.shares_memory() && other.is_beside(card);
     let guests = Vec::from_iter(cards[rank + 1..].iter().filter(may_share).map(Card::mailbox));
     let sent = (leader == rank && !guests.is_empty()).then(|| delivery.send(&guests));
     let sent = sent.transpose().map_err(|cause| Error::system("create shared memory", cause))?;
@@ -92,8 +104,13 @@ fn meet(
         warn_of_open_door();
     }
     let addresses = network::describe(&addresses);
-    let reports: Vec<Report> = meeting.share(&Report { host, addresses })?;
+    let fabric = rdma::prepare(settings, &cards);
+    let lack = fabric.as_ref().err().cloned();
+    let reports: Vec<Report> = meeting.share(&Report { host, addresses, lack })?;
     drop(delivery);
+    let lacks = Vec::from_iter(reports.iter().map(|report| report.lack.as_deref()));
+    let upgrader = rdma::conclude(settings, fabric.ok(), &cards, &lacks)?;
+    let fabric = upgrader.as_ref().map(|it| Arc::clone(&it.fabric));
 
     let members = seat(&cards, &reports, settings.transport)?;
     let (file, seat) = (file.map_or_else(create_file, Ok)?, members[rank].seat);
@@ -103,8 +120,8 @@ fn meet(
     let (job_id, pace) = (credentials.job(), Pace::new(settings.peer_timeout));
     // With the job's own credentials, the meeting's listener turns a second job's ranks away.
     listeners.extend(doors);
-    let network =
-        Network { credentials, listeners, contacts: contacts(rank, &cards, &reports), pace };
+    let contacts = contacts(rank, &cards, &reports);
+    let network = Network { credentials, listeners, contacts, pace, upgrader };
     let control = Control::start(rank, network, &eras);
     let control = control.map_err(|cause| Error::system("start the control thread", cause))?;
     if let Some(address) = &settings.address {
@@ -118,7 +135,7 @@ fn meet(
     }
     control.begin_watching();
     let conduct = conduct(settings, card::is_crowded(card, &cards), interrupt_check);
-    Ok(Job::new(rank, members, eras, control, conduct))
+    Ok(Job::new(rank, members, eras, control, fabric, conduct))
 }
 
 fn conduct(
@@ -205,7 +222,7 @@ mod tests {
         let settings = Settings::resolve(&Builder::default().rank(0).size(1)).unwrap();
         let cards = [(); 3].map(|()| Card::new(&settings).unwrap());
         let is_seated = |hosts: [usize; 3]| {
-            let reports = hosts.map(|host| Report { host, addresses: Vec::new() });
+            let reports = hosts.map(|host| Report { host, ..Report::default() });
             seat(&cards, &reports, Transport::Auto).is_ok()
         };
         assert!(is_seated([0, 0, 0]) && is_seated([0, 1, 1]) && is_seated([0, 1, 0]));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oarlock_link::{Channel, Stamp, Transfer};
+use oarlock_link::{Channel, Lasting, Stamp, Transfer};
 use oarlock_plan::{self as plan, Algorithm, Buffer, Counts, Fold, Plan, Region, Request, Step};
 use oarlock_sys::Span;
 
@@ -14,6 +14,8 @@ use crate::wait::{Look, Progress};
 /// A group's working memory for plans. It grows to the largest need, which plans bound.
 #[derive(Default)]
 pub(crate) struct Scratch {
+    /// Dropped before the bytes.
+    lasting: Option<Lasting>,
     bytes: Vec<u8>,
     operands: Vec<(Span, usize)>,
     /// The last call's plan and its first steps. Making them is a tenth of a small call's time.
@@ -53,7 +55,7 @@ impl PlanRun {
         let (plan, first_steps) = scratch.plan(party, request(party, call));
         let lane_bytes = (plan.scratch_len() * call.element_bytes).next_multiple_of(64);
         let lanes = plan.lanes().min(plan.segments());
-        let scratch = scratch.reserve(lanes * lane_bytes);
+        let scratch = scratch.reserve(party, lanes * lane_bytes);
         let lane = |segment| Lane {
             segment,
             steps: if segment == 0 { Arc::clone(&first_steps) } else { plan.steps(segment).into() },
@@ -233,13 +235,16 @@ impl Scratch {
         (Arc::clone(plan), Arc::clone(first_steps))
     }
 
-    fn reserve(&mut self, len: usize) -> Span {
+    fn reserve(&mut self, party: &Party, len: usize) -> Span {
         if self.bytes.len() < len + 64 {
             // Fresh zeroed pages take no memory until they are used.
-            self.bytes = vec![0; len + 64];
+            (self.lasting, self.bytes) = (None, vec![0; len + 64]);
         }
-        let start = self.bytes.as_mut_ptr();
         // SAFETY: a group runs one plan at a time, and withdraws its transfers before the next.
-        unsafe { Span::new(start, self.bytes.len()) }.slice(start.align_offset(64), len)
+        let all = unsafe { Span::new(self.bytes.as_mut_ptr(), self.bytes.len()) };
+        if let Some(fabric) = &party.job.fabric {
+            self.lasting.get_or_insert_with(|| fabric.keep(all));
+        }
+        all.slice(all.as_ptr().align_offset(64), len)
     }
 }

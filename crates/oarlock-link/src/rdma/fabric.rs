@@ -1,0 +1,181 @@
+//! A job's RDMA devices, and the memory that it may lock for them.
+
+use std::io::ErrorKind;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use oarlock_sys::Span;
+use oarlock_verbs::{Buffer, Device, Port};
+
+use super::stock::{Lasting, Stock};
+use super::{RAILS_MAX, setup};
+
+const MIB: usize = 1 << 20;
+
+/// What all of a rank's rings may take together, and the bounds on each.
+const RINGS_BYTES: usize = 32 * MIB;
+pub(super) const RING_BYTES_MIN: usize = 64 << 10;
+const RING_BYTES_MAX: usize = 2 * MIB;
+
+/// Enough for a few links with the smallest rings, and for their queues.
+const LOCKABLE_MIN: usize = MIB;
+
+/// From here on the limit does not shrink the rings.
+const LOCKABLE_AMPLE: usize = 2 * RINGS_BYTES;
+
+/// The most of a host's ports, and of a port's addresses, that are offered.
+pub(super) const PORTS_MAX: usize = 32;
+pub(super) const GIDS_MAX: usize = 8;
+
+const RAISE_LIMIT: &str = "Raise that with `ulimit -l unlimited`, Docker's `--ulimit memlock=-1` \
+                           or systemd's `LimitMEMLOCK=infinity`";
+
+/// The open devices of one rank.
+pub struct Fabric {
+    devices: Vec<Arc<Device>>,
+    /// The limit on locked memory, if one binds this process.
+    lockable: Option<usize>,
+    peers: usize,
+    /// Of the addresses that a port lists, some may be those of other containers.
+    pub(super) own_addresses: Vec<IpAddr>,
+    /// For how long a rail may go unanswered.
+    pub(super) patience: Duration,
+    pub(super) stock: Arc<Stock>,
+}
+
+/// Why a rank can't use RDMA, and the cure.
+#[derive(Debug, thiserror::Error)]
+pub enum Unavailable {
+    /// It has no library, or no device that is plugged in.
+    #[error("{0}")]
+    Absent(String),
+    /// It has, and something else is wrong.
+    #[error("{0}")]
+    Broken(String),
+}
+
+impl Fabric {
+    /// Opens the devices that are named, or else all, for links to as many as `peers`.
+    pub fn open(
+        names: Option<&[String]>,
+        own_addresses: Vec<IpAddr>,
+        peers: usize,
+        patience: Duration,
+    ) -> Result<Arc<Fabric>, Unavailable> {
+        let devices = open_devices(names)?;
+        let binds = |limit: &usize| {
+            *limit >= LOCKABLE_AMPLE || Buffer::new(&devices[0], limit + MIB).is_err()
+        };
+        let lockable = oarlock_verbs::lockable_bytes().filter(binds);
+        // An older kernel would have the library take a registered buffer from a forked child.
+        let may_keep = devices[0].is_fork_harmless();
+        let stock = Stock::new(if may_keep { lockable.unwrap_or(usize::MAX) / 4 } else { 0 });
+        let fabric = Fabric { devices, lockable, peers, own_addresses, patience, stock };
+        if lockable.is_some_and(|limit| limit < LOCKABLE_MIN) {
+            return Err(Unavailable::Broken(fabric.lack_of_memory()));
+        } else if fabric.ports().is_empty() {
+            let names = Vec::from_iter(fabric.devices.iter().map(|it| it.name())).join(", ");
+            return Err(Unavailable::Absent(format!(
+                "no port of {names} is up with an address. Check the cables with `ibv_devinfo`; \
+                 InfiniBand needs a subnet manager, and RoCE an interface that is up"
+            )));
+        }
+        Ok(Arc::new(fabric))
+    }
+
+    /// Lets large messages to and from a buffer go with no copy.
+    pub fn keep(&self, buffer: Span) -> Lasting {
+        self.stock.add(buffer)
+    }
+
+    /// Tries each port on itself, and describes those that work. Fails if none does.
+    pub fn examine(&self) -> Result<String, String> {
+        let (mut working, mut faults) = (Vec::new(), Vec::new());
+        for (device, port) in self.ports() {
+            let (name, gid) = (&port.name, port.gids[0]);
+            let (speed, mtu) = (f64::from(port.megabits_per_second) / 1e3, port.mtu_bytes());
+            match setup::try_alone(self, device, &port) {
+                Ok(()) => working.push(format!("{name} ({gid}, {speed} Gb/s, MTU {mtu})")),
+                Err(why) => faults.push(format!("{name} does not work: {why}")),
+            }
+        }
+        if working.is_empty() {
+            return Err(faults.join("; "));
+        }
+        let cramped = self.lockable.filter(|&limit| limit < LOCKABLE_AMPLE);
+        faults.extend(cramped.map(|_| self.lack_of_memory()));
+        Ok([vec![working.join(", ")], faults].concat().join("; "))
+    }
+
+    /// The ports that are up now, each with its best addresses first.
+    pub(super) fn ports(&self) -> Vec<(&Arc<Device>, Port)> {
+        let mut ports = Vec::new();
+        for device in &self.devices {
+            for mut port in device.active_ports().unwrap_or_default() {
+                let is_ours = |address: IpAddr| self.own_addresses.contains(&address);
+                port.gids.sort_by_key(|gid| (gid.scheme, !is_ours(gid.address.to_canonical())));
+                port.gids.truncate(GIDS_MAX);
+                ports.extend((!port.gids.is_empty()).then_some((device, port)));
+            }
+        }
+        ports.truncate(PORTS_MAX);
+        ports
+    }
+
+    /// The most that a ring should take on a host with this many ports: a power of two.
+    pub(super) fn ring_bytes(&self, ports: usize) -> usize {
+        let budget = self.lockable.map_or(RINGS_BYTES, |limit| RINGS_BYTES.min(limit / 2));
+        let rings = 2 * self.peers.max(1) * ports.clamp(1, RAILS_MAX);
+        1 << (budget / rings).clamp(RING_BYTES_MIN, RING_BYTES_MAX).ilog2()
+    }
+
+    pub(super) fn lack_of_memory(&self) -> String {
+        let Some(limit) = self.lockable else { return "it is out of memory".into() };
+        format!(
+            "the process may lock only {} KiB of memory, and RDMA needs {} MiB at least and {} \
+             MiB for full speed. {RAISE_LIMIT}",
+            limit >> 10,
+            LOCKABLE_MIN / MIB,
+            LOCKABLE_AMPLE / MIB,
+        )
+    }
+}
+
+/// Returns one at least.
+fn open_devices(names: Option<&[String]>) -> Result<Vec<Arc<Device>>, Unavailable> {
+    let is_wanted = |name: &str| names.is_none_or(|names| names.iter().any(|it| it == name));
+    let listed = oarlock_verbs::devices(is_wanted).map_err(Unavailable::Absent)?;
+    let known = Vec::from_iter(listed.iter().map(|(name, _)| name.as_str()));
+    if known.is_empty() {
+        return Err(Unavailable::Absent(
+            "libibverbs finds no device. If there is an RDMA NIC, load its driver, install its \
+             provider (Debian: ibverbs-providers), and give a container /dev/infiniband"
+                .into(),
+        ));
+    }
+    if let Some(name) = names.into_iter().flatten().find(|it| !known.contains(&it.as_str())) {
+        return Err(Unavailable::Broken(format!(
+            "no device is named {name:?} (OARLOCK_RDMA_DEVICES): use some of {}",
+            known.join(", ")
+        )));
+    }
+    let (mut devices, mut faults, mut is_broken) = (Vec::new(), Vec::new(), false);
+    for (name, opened) in listed {
+        match opened {
+            Some(Ok(device)) => devices.push(device),
+            Some(Err(cause)) if cause.kind() == ErrorKind::Unsupported => {
+                faults.push(format!("{name} can't be used: {cause}"))
+            }
+            Some(Err(cause)) => {
+                is_broken = true;
+                faults.push(format!(
+                    "{name} could not be opened: {cause}. Let this user write /dev/infiniband/uverbs*"
+                ))
+            }
+            None => {}
+        }
+    }
+    let unavailable = if is_broken { Unavailable::Broken } else { Unavailable::Absent };
+    if devices.is_empty() { Err(unavailable(faults.join("; "))) } else { Ok(devices) }
+}

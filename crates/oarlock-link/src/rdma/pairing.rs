@@ -1,0 +1,129 @@
+//! Which of two hosts' ports to connect. Both ends work it out alike.
+
+use std::cmp::Reverse;
+
+use oarlock_verbs::{Gid, Port, Scheme};
+
+use super::RAILS_MAX;
+
+/// A port of the lower rank's and one of the higher's, by their places in the lists, and the
+/// address to use at each.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pair {
+    pub(super) ports: [usize; 2],
+    pub(super) gids: [Gid; 2],
+    grade: Grade,
+}
+
+/// The lower the better. Rails are all of one grade, or the worst would hold up the rest.
+type Grade = (bool, Reverse<u32>, Scheme);
+
+/// The pairs that are yet to be tried, the most promising first.
+pub(super) struct Pairing(Vec<Pair>);
+
+impl Pairing {
+    /// Each port's addresses must be in the order of its own preference.
+    pub(super) fn new([lower, higher]: [&[Port]; 2]) -> Pairing {
+        let pair = |a: usize, b: usize| {
+            let (near, far) = (&lower[a], &higher[b]);
+            let all = near.gids.iter().flat_map(|x| far.gids.iter().map(move |y| [*x, *y]));
+            let alike = all.filter(|[x, y]| x.scheme == y.scheme);
+            let gids = alike.min_by_key(|gids| (gids[0].scheme, Reverse(is_one_subnet(gids))))?;
+            let speed = near.megabits_per_second.min(far.megabits_per_second);
+            // A NIC that nobody has set up has only such addresses.
+            let is_makeshift = gids[0].scheme >= Scheme::RoceV2LinkLocal;
+            Some(Pair {
+                ports: [a, b],
+                gids,
+                grade: (is_makeshift, Reverse(speed), gids[0].scheme),
+            })
+        };
+        let all = (0..lower.len()).flat_map(|a| (0..higher.len()).map(move |b| (a, b)));
+        let mut pairs = Vec::from_iter(all.filter_map(|(a, b)| pair(a, b)));
+        pairs.sort_by_key(|Pair { ports: [a, b], gids, grade }| {
+            (*grade, Reverse(shared_bytes(gids)), a.abs_diff(*b))
+        });
+        Pairing(pairs)
+    }
+
+    /// Takes the next pairs to try, no two of which share a port. Links with different `turn`s begin
+    /// at different ones.
+    pub(super) fn next(&mut self, turn: usize) -> Vec<Pair> {
+        let (mut chosen, best) = (Vec::<Pair>::new(), self.0.first().map(|pair| pair.grade));
+        for pair in self.0.iter().take_while(|pair| Some(pair.grade) == best) {
+            if chosen.iter().all(|it| it.ports[0] != pair.ports[0] && it.ports[1] != pair.ports[1])
+            {
+                chosen.push(*pair);
+            }
+        }
+        let first = turn.checked_rem(chosen.len()).unwrap_or(0);
+        chosen.rotate_left(first);
+        chosen.truncate(RAILS_MAX);
+        self.0.retain(|pair| chosen.iter().all(|it| it.ports != pair.ports));
+        chosen
+    }
+}
+
+/// Netmasks are not known, so likeness of addresses stands in for them. InfiniBand's end in a
+/// serial number, of which only a port's own is telling.
+fn shared_bytes([a, b]: &[Gid; 2]) -> u32 {
+    let bytes = (a.address.to_bits() ^ b.address.to_bits()).leading_zeros() / 8;
+    if a.scheme == Scheme::RoceV2Ipv4 || bytes == 16 { bytes } else { bytes.min(8) }
+}
+
+fn is_one_subnet(gids: &[Gid; 2]) -> bool {
+    shared_bytes(gids) >= if gids[0].scheme == Scheme::RoceV2Ipv4 { 15 } else { 8 }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::IpAddr;
+
+    use super::*;
+
+    /// Each port is its speed in Gb/s, and its addresses.
+    fn rounds(hosts: [&[(u32, &str)]; 2], turn: usize) -> Vec<Vec<[usize; 2]>> {
+        let gid = |text: &str| {
+            let (address, scheme) = match text.trim_start_matches("ib:").parse().unwrap() {
+                IpAddr::V6(ip) if text.starts_with("ib:") => (ip, Scheme::InfiniBand),
+                IpAddr::V6(ip) => (ip, Scheme::RoceV2LinkLocal),
+                IpAddr::V4(ip) => (ip.to_ipv6_mapped(), Scheme::RoceV2Ipv4),
+            };
+            Gid { index: 0, address, scheme }
+        };
+        let port = |(speed, addresses): &(u32, &str)| {
+            let mut port = Port::default();
+            port.megabits_per_second = 1000 * speed;
+            port.gids = addresses.split(' ').map(gid).collect();
+            port
+        };
+        let [lower, higher] = hosts.map(|ports| Vec::from_iter(ports.iter().map(port)));
+        let mut pairing = Pairing::new([&lower, &higher]);
+        let rounds = std::iter::repeat_with(|| pairing.next(turn)).take_while(|it| !it.is_empty());
+        rounds.map(|pairs| pairs.iter().map(|pair| pair.ports).collect()).collect()
+    }
+
+    #[test]
+    fn ports_of_one_subnet_go_together_whatever_their_order() {
+        let lower = [(100, "10.0.1.1"), (100, "10.0.2.1")];
+        let higher = [(100, "10.0.2.2"), (100, "10.0.1.2")];
+        assert_eq!(rounds([&lower, &higher], 0), [[[0, 1], [1, 0]], [[0, 0], [1, 1]]]);
+    }
+
+    #[test]
+    fn slower_ports_and_those_without_an_address_come_later() {
+        let host = [(25, "10.0.1.1 fe80::1"), (400, "fe80::2"), (100, "ib:fe80::3")];
+        assert_eq!(rounds([&host, &host], 0)[..3], [[[2, 2]], [[0, 0]], [[1, 1]]]);
+    }
+
+    #[test]
+    fn infiniband_does_not_meet_roce() {
+        assert!(rounds([&[(100, "ib:fe80::1")], &[(100, "fe80::1")]], 0).is_empty());
+    }
+
+    #[test]
+    fn links_take_turns_with_many_ports() {
+        let hosts = [[(400, "ib:fe80::1"); 8], [(400, "ib:fe80::2"); 8]];
+        assert_eq!(rounds([&hosts[0], &hosts[1]], 6)[0], [[6, 6], [7, 7], [0, 0], [1, 1]]);
+    }
+}

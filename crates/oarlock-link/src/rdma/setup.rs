@@ -1,0 +1,218 @@
+//! Turning a TCP wire into an RDMA one.
+//!
+//! Both ends take the same steps, and tell each other the outcome of each over TCP. They list their
+//! ports. Then they make queues for the most promising pairs, connect them, and probe them with a
+//! write. The pairs that pass at both ends become the rails. If none does, the next are tried.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use oarlock_verbs::{Device, Port, Route};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::fabric::{GIDS_MAX, PORTS_MAX, RING_BYTES_MIN};
+use super::pairing::{Pair, Pairing};
+use super::{Fabric, Rail, Rdma};
+use crate::Wire;
+use crate::frame::violation;
+
+const ROUNDS_MAX: usize = 3;
+
+/// Far more than a list of ports takes.
+const MESSAGE_BYTES_MAX: usize = 64 << 10;
+
+/// What came of trying.
+pub enum Upgrade {
+    /// An RDMA wire, and the ports of its rails.
+    Made(Wire, String),
+    /// The TCP wire, and what was wrong. The other end has come to the same.
+    Declined(Wire, String),
+}
+
+/// Blocks while the peer is stopped, until `is_wanted` says no more. `ranks` are this end's and the
+/// other's. An error is the TCP connection's.
+pub fn upgrade(
+    mut wire: Wire,
+    fabric: &Arc<Fabric>,
+    ranks: [usize; 2],
+    is_wanted: impl Fn() -> bool,
+) -> io::Result<Upgrade> {
+    let mut talk = Talk { wire: &mut wire, patience: fabric.patience, is_wanted: &is_wanted };
+    let (devices, ours): (Vec<_>, Vec<_>) = fabric.ports().into_iter().unzip();
+    let wish = fabric.ring_bytes(ours.len());
+    let (theirs, their_wish): (Vec<Port>, usize) = talk.exchange(&(&ours, wish))?;
+    let is_bounded = theirs.len() <= PORTS_MAX && theirs.iter().all(|it| it.gids.len() <= GIDS_MAX);
+    if !is_bounded || !their_wish.is_power_of_two() || their_wish < RING_BYTES_MIN {
+        return Err(violation("its list of RDMA ports makes no sense"));
+    }
+    let side = usize::from(ranks[0] > ranks[1]);
+    let ports: [&[Port]; 2] = if side == 0 { [&ours, &theirs] } else { [&theirs, &ours] };
+    let plan = Plan { fabric, devices, ports, side, ring_bytes: wish.min(their_wish) };
+
+    let (mut pairing, mut faults) = (Pairing::new(ports), Vec::new());
+    for _ in 0..ROUNDS_MAX {
+        let pairs = pairing.next(ranks[0] + ranks[1]);
+        let (mut rails, mut names) = (Vec::new(), Vec::new());
+        for (pair, outcome) in pairs.iter().zip(plan.try_pairs(&pairs, &mut talk)?) {
+            match outcome {
+                Ok(rail) => {
+                    rails.push(rail);
+                    names.push(plan.name(pair));
+                }
+                Err(why) => faults.push(format!("it fails over {}: {why}", plan.name(pair))),
+            }
+        }
+        if !rails.is_empty() {
+            let (registry, token) = wire.reporting().ok_or(ErrorKind::Unsupported)?;
+            let rdma = Rdma::new(rails, Arc::clone(fabric), registry, token)?;
+            return Ok(Upgrade::Made(Wire::from(rdma), names.join(", ")));
+        }
+    }
+    let list = |ports: &[Port]| match ports {
+        [] => "none".into(),
+        _ => Vec::from_iter(ports.iter().map(|it| it.name.as_str())).join(", "),
+    };
+    let [lower, higher] = ports.map(list);
+    let no_pair = format!("they have no ports of one kind that are up ({lower} and {higher})");
+    Ok(Upgrade::Declined(wire, faults.into_iter().next().unwrap_or(no_pair)))
+}
+
+/// Connects a port to itself, and probes that.
+pub(super) fn try_alone(fabric: &Fabric, device: &Arc<Device>, port: &Port) -> Result<(), String> {
+    let route = Route { ours: (port, port.gids[0]), theirs: (port, port.gids[0]) };
+    let attempt = || {
+        let mut rail = Rail::new(device, route, port.name.clone(), RING_BYTES_MIN)?;
+        rail.connect(route, rail.terminal(), fabric.patience)?;
+        rail.begin_probe();
+        rail.end_probe(probe_deadline(fabric))
+    };
+    attempt().map_err(|cause| explain(cause, fabric))
+}
+
+struct Plan<'a> {
+    fabric: &'a Fabric,
+    /// Of each of this end's ports.
+    devices: Vec<&'a Arc<Device>>,
+    /// The lower rank's, and the higher's.
+    ports: [&'a [Port]; 2],
+    /// Which of the two this end is.
+    side: usize,
+    ring_bytes: usize,
+}
+
+/// For each pair, its rail so far or why it has none.
+type Trials = Vec<Result<Rail, String>>;
+
+impl Plan<'_> {
+    fn try_pairs(&self, pairs: &[Pair], talk: &mut Talk) -> io::Result<Trials> {
+        let explain = |cause| explain(cause, self.fabric);
+        let make = |pair: &Pair| {
+            let device = self.devices[pair.ports[self.side]];
+            Rail::new(device, self.route(pair), self.name(pair), self.ring_bytes).map_err(explain)
+        };
+        let connect = |(pair, trial): (&Pair, Result<_, _>)| {
+            let (mut rail, terminal): (Rail, _) = trial?;
+            rail.connect(self.route(pair), terminal, self.fabric.patience).map_err(explain)?;
+            Ok(rail)
+        };
+        let made = talk.agree(pairs.iter().map(make).collect(), Rail::terminal)?;
+        // A write to a queue that is not yet connected would be lost.
+        let mut connected = talk.agree(pairs.iter().zip(made).map(connect).collect(), |_| ())?;
+
+        connected.iter_mut().flatten().for_each(|(rail, ())| rail.begin_probe());
+        let deadline = probe_deadline(self.fabric);
+        let probe = |trial: Result<(Rail, ()), String>| {
+            let (mut rail, ()) = trial?;
+            rail.end_probe(deadline).map_err(explain).map(|()| rail)
+        };
+        let probed = talk.agree(connected.into_iter().map(probe).collect(), |_| ())?;
+        Ok(probed.into_iter().map(|trial| trial.map(|(rail, ())| rail)).collect())
+    }
+
+    fn route(&self, pair: &Pair) -> Route<'_> {
+        let end = |side: usize| (&self.ports[side][pair.ports[side]], pair.gids[side]);
+        Route { ours: end(self.side), theirs: end(1 - self.side) }
+    }
+
+    fn name(&self, pair: &Pair) -> String {
+        let [lower, higher] = [0, 1].map(|side| &self.ports[side][pair.ports[side]].name);
+        format!("{lower} and {higher}")
+    }
+}
+
+fn probe_deadline(fabric: &Fabric) -> Instant {
+    Instant::now() + (fabric.patience / 3).clamp(Duration::from_secs(1), Duration::from_secs(5))
+}
+
+fn explain(cause: io::Error, fabric: &Fabric) -> String {
+    match cause.kind() {
+        ErrorKind::OutOfMemory => fabric.lack_of_memory(),
+        ErrorKind::TimedOut | ErrorKind::NetworkUnreachable | ErrorKind::HostUnreachable => {
+            "a probe did not get through. Check the cables, the addresses and the switches' MTU"
+                .into()
+        }
+        _ => cause.to_string(),
+    }
+}
+
+/// The TCP wire, while it carries these messages.
+struct Talk<'a> {
+    wire: &'a mut Wire,
+    patience: Duration,
+    is_wanted: &'a dyn Fn() -> bool,
+}
+
+impl Talk<'_> {
+    /// Keeps the rails that both ends have, each with what the other end tells of it.
+    fn agree<T: Serialize + DeserializeOwned>(
+        &mut self,
+        trials: Trials,
+        tell: impl Fn(&Rail) -> T,
+    ) -> io::Result<Vec<Result<(Rail, T), String>>> {
+        let ours = Vec::from_iter(trials.iter().map(|trial| trial.as_ref().map(&tell)));
+        let theirs: Vec<Result<T, String>> = self.exchange(&ours)?;
+        if theirs.len() != trials.len() {
+            return Err(violation("it chose other RDMA ports"));
+        }
+        Ok(trials.into_iter().zip(theirs).map(|(ours, theirs)| Ok((ours?, theirs?))).collect())
+    }
+
+    fn exchange<T: DeserializeOwned>(&mut self, ours: &impl Serialize) -> io::Result<T> {
+        let ours = crate::line::enclose(&postcard::to_stdvec(ours).map_err(io::Error::other)?);
+        self.transfer(ours.len(), |wire, done| wire.write([&ours[done..], &[]]))?;
+        let mut len = [0; 4];
+        self.transfer(len.len(), |wire, done| wire.read(&mut len[done..]))?;
+        let len = u32::from_le_bytes(len) as usize;
+        if len > MESSAGE_BYTES_MAX {
+            return Err(violation("a message is too long"));
+        }
+        let mut theirs = vec![0; len];
+        self.transfer(len, |wire, done| wire.read(&mut theirs[done..]))?;
+        postcard::from_bytes(&theirs).map_err(|_| violation("a message makes no sense"))
+    }
+
+    fn transfer(
+        &mut self,
+        len: usize,
+        mut step: impl FnMut(&mut Wire, usize) -> io::Result<usize>,
+    ) -> io::Result<()> {
+        let (began_at, mut done) = (Instant::now(), 0);
+        while done < len {
+            let moved = step(self.wire, done)?;
+            done += moved;
+            if moved > 0 {
+                continue;
+            } else if !(self.is_wanted)() {
+                return Err(ErrorKind::ConnectionAborted.into());
+            } else if self.wire.ignored_for() >= self.patience {
+                return Err(io::Error::other("its packets no longer get through"));
+            }
+            let pause = began_at.elapsed() / 4;
+            thread::sleep(pause.clamp(Duration::from_micros(50), Duration::from_millis(50)));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,18 @@
+//! Internal to oarlock: RDMA devices, through a libibverbs that is loaded at run time.
+//!
+//! A [`Device`] has [`Port`]s, and reaches the memory of its [`Region`]s. A [`Queue`] is one end of
+//! a reliable connection. It holds its callers to the limits of real NICs, which Soft-RoCE does not.
+
+mod abi;
+mod device;
+mod library;
+mod port;
+mod queue;
+mod region;
+mod route;
+
+pub use device::{Device, Listed, devices};
+pub use port::{Gid, Port, Scheme};
+pub use queue::{Arrival, Queue, Remote, Request};
+pub use region::{Buffer, Region, lockable_bytes};
+pub use route::{Endpoint, Route};

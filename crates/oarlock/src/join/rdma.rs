@@ -1,0 +1,62 @@
+//! Finding out which ranks have RDMA.
+
+use std::sync::Arc;
+
+use oarlock_control::{Pace, words};
+use oarlock_link::{Fabric, Unavailable};
+
+use super::card::Card;
+use crate::control::Upgrader;
+use crate::settings::Settings;
+use crate::{Error, ErrorKind, Result, Transport, log};
+
+/// Opens this rank's devices, for links to as many as `peers`.
+pub(crate) fn open(
+    settings: &Settings,
+    peers: usize,
+) -> std::result::Result<Arc<Fabric>, Unavailable> {
+    let own = if_addrs::get_if_addrs().unwrap_or_default().iter().map(|it| it.ip()).collect();
+    // The rest of the peer timeout is for noticing the silence, and for agreeing on the cause.
+    let patience = Pace::new(settings.peer_timeout).timeout() * 3 / 4;
+    Fabric::open(settings.rdma_devices.as_deref(), own, peers, patience)
+}
+
+/// This rank's devices if the job could use them, or else why it has none.
+pub(super) fn prepare(
+    settings: &Settings,
+    cards: &[Card],
+) -> std::result::Result<Arc<Fabric>, String> {
+    let afar = cards.iter().filter(|card| !card.is_beside(&cards[settings.rank])).count();
+    match settings.transport {
+        Transport::Rdma => open(settings, settings.size - 1).map_err(|why| why.to_string()),
+        Transport::Auto if afar > 0 => open(settings, afar).map_err(|why| {
+            let words = format!("rank {} uses TCP, not RDMA: {why}", settings.rank);
+            match why {
+                Unavailable::Absent(_) if settings.rdma_devices.is_none() => log::debug(words),
+                _ => log::warn(words),
+            }
+            why.to_string()
+        }),
+        _ => Err(String::new()),
+    }
+}
+
+/// Takes each rank's reason for having no RDMA. If that was forced, there must be none.
+pub(super) fn conclude(
+    settings: &Settings,
+    fabric: Option<Arc<Fabric>>,
+    cards: &[Card],
+    lacks: &[Option<&str>],
+) -> Result<Option<Upgrader>> {
+    let is_forced = settings.transport == Transport::Rdma;
+    if let Some(&why) = lacks.iter().flatten().next().filter(|_| is_forced) {
+        let ranks = Vec::from_iter((0..lacks.len()).filter(|&rank| lacks[rank] == Some(why)));
+        let names = words::name_all(&ranks, |rank| cards[rank].identity.name(rank));
+        let why = format!(
+            "the transport is rdma, but {names} can't use it: {why}. Or use the transport auto"
+        );
+        return Err(Error::joining(ErrorKind::LinkFailed, ranks, why));
+    }
+    let able = lacks.iter().map(Option::is_none).collect();
+    Ok(fabric.map(|fabric| Upgrader { fabric, rank: settings.rank, able, is_forced }))
+}
