@@ -1,12 +1,14 @@
 """Everything lints and links for macOS. Nothing can run here."""
 
 import struct
+import tomllib
 import zipfile
 from importlib.metadata import distribution
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from toolchain import FOLDER, PROFILE, RUST_BIN, build, run
+from toolchain import FOLDER, PROFILE, ROOT, RUST_BIN, build, run
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -46,11 +48,12 @@ def sdk():
 @pytest.fixture
 def settings(mac, sdk):
     """With clippy as the compiler, one pass both lints and links."""
+    maturin = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["maturin"]
     return {
         "RUSTC_WORKSPACE_WRAPPER": RUST_BIN / "clippy-driver",
         "RUSTFLAGS": "--deny=warnings",
         f"CARGO_TARGET_{mac.target.upper().replace('-', '_')}_LINKER": "rust-lld",
-        "MACOSX_DEPLOYMENT_TARGET": "14.4",
+        "MACOSX_DEPLOYMENT_TARGET": maturin["target"][mac.target]["macos-deployment-target"],
         "SDKROOT": sdk,
     }
 
@@ -69,7 +72,8 @@ def test_the_command_and_the_tests_lint_and_link(mac, settings):
 
 def test_the_wheel_lints_and_links(mac, settings, tmp_path):
     maturin = ["maturin", "build", "--locked", *PROFILE, "--target", mac.target]
-    run(*maturin, "--out", tmp_path, **settings)
+    linker = Path(__file__).with_name("rust-lld.sh")
+    run(*maturin, "--out", tmp_path, "--", f"-Clinker={linker}", **settings)
     [path] = tmp_path.iterdir()
     assert path.name.endswith(f"-{mac.wheel_tag}.whl")
     with zipfile.ZipFile(path) as wheel:
