@@ -1,6 +1,7 @@
 """Where pages can't be given back, as on macOS, shared memory that was freed is used again."""
 
 import gc
+import os
 import resource
 
 import numpy as np
@@ -48,7 +49,7 @@ def test_groups_fit_in_bounded_memory_whichever_rank_leaves_last(confine):
     confine(3, 16 * MIB).run(churn)
 
 
-def test_the_memory_of_a_group_that_lost_a_rank_is_used_again(confine):
+def test_the_memory_of_a_group_that_lost_a_rank_is_not_used_again(confine):
     def fill(comm):
         arrays = []
         with pytest.raises(oarlock.Error, match="ulimit -f"):
@@ -60,7 +61,23 @@ def test_the_memory_of_a_group_that_lost_a_rank_is_used_again(confine):
     job = confine(3, 7 * MIB + MIB // 4)
     job[2].kill()
     assert_shrinks_to(job.without(2))
-    assert job[0].run(fill) == 1
+    assert job[0].run(fill) == 0
+
+
+def test_a_forked_child_cannot_write_the_array_that_follows_its_own(confine):
+    def outlive(comm):
+        x, (reader, writer) = comm.empty(1000, "int32"), os.pipe()
+        if (child := os.fork()) == 0:
+            os.read(reader, 1)
+            x[:] = 1
+            os._exit(0)
+        del x
+        y = comm.empty(1000, "int32")
+        os.write(writer, b"!")
+        os.waitpid(child, 0)
+        return y.any()
+
+    assert confine(1, 16 * MIB).run(outlive) == [False]
 
 
 def test_running_out_is_an_error_that_freeing_cures(confine):
@@ -68,6 +85,7 @@ def test_running_out_is_an_error_that_freeing_cures(confine):
         x = comm.empty(8 * MIB, "uint8")
         with pytest.raises(oarlock.Error, match=r"ulimit -f.*fewer groups and buffers"):
             comm.empty(8 * MIB, "uint8")
+        comm.empty(MIB, "uint8")
         del x
         gc.collect()
         assert len(comm.empty(8 * MIB, "uint8")) == 8 * MIB

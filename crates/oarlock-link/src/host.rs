@@ -62,7 +62,7 @@ impl Host {
         Doorbell { rings: self.front.half_word(offset), wanted: self.front.half_word(offset + 4) }
     }
 
-    /// Reserves zeroed bytes, and returns their offset.
+    /// Reserves zeroed bytes, and returns their offset. If they don't fit, they can't be mapped.
     pub fn allocate(&self, len: usize) -> u64 {
         let block_bytes = match self.spares() {
             Some(spares) => match spares.take(len) {
@@ -71,8 +71,10 @@ impl Host {
             },
             None => len.next_multiple_of(MAP_ALIGN),
         };
-        let [cursor] = self.front.words(0);
-        self.pipe_offset(self.seats, 0) + cursor.fetch_add(block_bytes as u64, Relaxed)
+        let ([cursor], start) = (self.front.words(0), self.pipe_offset(self.seats, 0));
+        let room = self.file.end().saturating_sub(start);
+        let advance = |used: u64| used.checked_add(block_bytes as u64).filter(|&end| end <= room);
+        cursor.fetch_update(Relaxed, Relaxed, advance).map_or(self.file.end(), |used| start + used)
     }
 
     /// Ends an allocation that no rank will write again. One that reads it late may see another

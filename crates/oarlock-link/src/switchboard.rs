@@ -27,6 +27,9 @@ const MUTE_GRACE: Duration = Duration::from_millis(10);
 /// How soon to look again at a listener whose callers could not be taken.
 const ACCEPT_RETRY: Duration = Duration::from_millis(5);
 
+/// A poll that ends this late was stopped, of which macOS gives no other sign.
+const OVERSLEPT: Duration = Duration::from_millis(100);
+
 const FLUSH_LIMIT: Duration = Duration::from_secs(1);
 
 const WAKER: Token = Token(0);
@@ -61,7 +64,8 @@ pub fn listen(address: SocketAddr) -> io::Result<Listener> {
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
-    socket.set_reuse_address(true)?;
+    // With this, macOS may pick a port that another program has at another address.
+    socket.set_reuse_address(address.port() != 0)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
     socket.listen(socket::backlog_max())?;
@@ -160,7 +164,10 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
                 limit = Some(limit.map_or(ACCEPT_RETRY, |limit| limit.min(ACCEPT_RETRY)));
                 self.due.push_back(LISTENER);
             }
-            let is_interrupted = self.poll.poll(&mut self.readiness, limit).is_err();
+            let began_at = Instant::now();
+            let is_interrupted = self.poll.poll(&mut self.readiness, limit).is_err()
+                || self.readiness.is_empty()
+                    && limit.is_some_and(|limit| began_at.elapsed() > limit + OVERSLEPT);
             if is_interrupted {
                 // So it is after a stop, when there may be much to catch up on.
                 let _ = self.poll.poll(&mut self.readiness, Some(Duration::ZERO));
@@ -190,8 +197,10 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
                         }
                     }
                     Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                    // The caller has given up.
-                    Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                    // The caller has given up. macOS then gives a socket with no address.
+                    Err(error)
+                        if error.kind() == ErrorKind::ConnectionAborted
+                            || error.raw_os_error().is_none() => {}
                     Err(error) => (self.has_backlog, self.accept_fault) = (true, Some(error)),
                 }
             }

@@ -13,6 +13,13 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 static MARKED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
 static FORKS: AtomicUsize = AtomicUsize::new(0);
+static CHILDREN: AtomicUsize = AtomicUsize::new(0);
+
+/// A count that rises whenever this process forks.
+pub fn children_made() -> usize {
+    watch_forks();
+    CHILDREN.load(Relaxed)
+}
 
 /// Tells a process from its forked descendants, with no system call.
 #[derive(Clone, Copy, Debug)]
@@ -108,8 +115,12 @@ fn position(socket: &impl AsRawFd) -> (usize, u64) {
 
 fn watch_forks() {
     static ONCE: Once = Once::new();
-    // SAFETY: the handler makes only calls that are safe after a fork.
-    ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    // SAFETY: the handlers make only calls that are safe after a fork.
+    ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), None, Some(in_child)) });
+}
+
+extern "C" fn before() {
+    CHILDREN.fetch_add(1, Relaxed);
 }
 
 /// Points each marked descriptor at /dev/null. Closing it would free its number while its owner

@@ -83,6 +83,11 @@ impl SharedFile {
         MmapOptions::new().offset(offset).len(len).map_raw(&self.descriptor()).map(Mapping)
     }
 
+    /// Where the file ends.
+    pub fn end(&self) -> u64 {
+        self.len
+    }
+
     /// Whether the file is so large, and [`release`](Self::release) so sure, that no range need be
     /// used twice.
     pub fn is_endless(&self) -> bool {

@@ -4,15 +4,15 @@ use std::ffi::CStr;
 use std::io;
 use std::sync::Arc;
 
-use crate::Port;
 use crate::abi::*;
 use crate::library::{Owned, Verbs, check, verbs};
+use crate::{Port, Unavailable};
 
 /// The most reads that a queue serves, or has under way, at once.
 const READS_MAX: i32 = 16;
 
-/// More than any port has in use. It bounds a table whose length the driver gives.
-const GIDS_MAX: usize = 1 << 16;
+/// More than any device has in use, and within the 64 KiB that the kernel's call takes.
+const GIDS_MAX: usize = 2047;
 
 /// An open device, with the one protection domain of all its regions and queues.
 pub struct Device {
@@ -28,7 +28,7 @@ pub struct Device {
 pub type Listed = (String, Option<io::Result<Arc<Device>>>);
 
 /// Lists the devices, and opens those whose names are wanted. Fails if the library can't be used.
-pub fn devices(is_wanted: impl Fn(&str) -> bool) -> Result<Vec<Listed>, String> {
+pub fn devices(is_wanted: impl Fn(&str) -> bool) -> Result<Vec<Listed>, Unavailable> {
     let (verbs, mut count) = (verbs()?, 0);
     // SAFETY: the list has `count` devices, which live until it is freed and have C strings as
     // names. A kernel without RDMA gives no list.

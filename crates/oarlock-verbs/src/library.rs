@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::io;
+use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
@@ -60,30 +61,47 @@ functions! {
     ibv_wc_status_str(c_uint) -> *const c_char;
 }
 
-/// The library, or else the cause and the cure.
-pub(crate) fn verbs() -> Result<&'static Verbs, String> {
-    static VERBS: OnceLock<Result<Verbs, String>> = OnceLock::new();
-    VERBS.get_or_init(load).as_ref().map_err(String::clone)
+/// Why a rank can't use RDMA, and the cure.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Unavailable {
+    /// It has no library, or no device that is plugged in.
+    #[error("{0}")]
+    Absent(String),
+    /// It has, and something else is wrong.
+    #[error("{0}")]
+    Broken(String),
 }
 
-fn load() -> Result<Verbs, String> {
+pub(crate) fn verbs() -> Result<&'static Verbs, Unavailable> {
+    static VERBS: OnceLock<Result<Verbs, Unavailable>> = OnceLock::new();
+    VERBS.get_or_init(load).as_ref().map_err(Unavailable::clone)
+}
+
+fn load() -> Result<Verbs, Unavailable> {
+    // Only where the kernel has a device is anything lost.
+    let unusable = match Path::new("/dev/infiniband").exists() {
+        true => Unavailable::Broken,
+        false => Unavailable::Absent,
+    };
     // SAFETY: this name is libibverbs', which may be loaded at any time.
     let library = unsafe { Library::new("libibverbs.so.1") }.map_err(|error| {
         let cause = error.source().map_or(error.to_string(), ToString::to_string);
-        format!(
+        unusable(format!(
             "libibverbs could not be loaded ({cause}). On Linux with an RDMA NIC, install \
              rdma-core (Debian: libibverbs1 and ibverbs-providers)"
-        )
+        ))
     })?;
     // SAFETY: as above, and the types are those of `verbs.h`.
     unsafe {
         let status = library.get::<unsafe extern "C" fn() -> c_uint>("ibv_is_fork_initialized");
         let is_fork_harmless = status.is_ok_and(|status| status() == IBV_FORK_UNNEEDED);
-        let verbs = bind(library, is_fork_harmless)?;
+        let verbs = bind(library, is_fork_harmless).map_err(unusable)?;
         if !is_fork_harmless && (verbs.ibv_fork_init)() != 0 {
-            return Err("another library has registered RDMA memory in a way that a fork would \
+            return Err(unusable(
+                "another library has registered RDMA memory in a way that a fork would \
                         corrupt. Set RDMAV_FORK_SAFE=1, or use Linux 5.13 or later"
-                .into());
+                    .into(),
+            ));
         }
         Ok(verbs)
     }

@@ -23,8 +23,9 @@ const SIGNAL_PERIOD: u64 = 32;
 /// Receives are posted, and completions polled, this many at a time.
 const BATCH: usize = 16;
 
-/// No call tells how much a device takes inline, so these are tried in turn.
-const INLINE_BYTES: [u32; 4] = [320, 128, 64, 0];
+/// No call tells how much a device takes inline, so these are tried in turn. With one byte
+/// more than the first, an mlx5's send queue would lock twice the memory.
+const INLINE_BYTES: [u32; 4] = [316, 128, 64, 0];
 
 /// A queue pair's packets are numbered in this many bits.
 const PACKET_BITS: u32 = 24;

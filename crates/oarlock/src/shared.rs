@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::{fmt, slice};
 
 use oarlock_link::{Fabric, Host, Lasting};
-use oarlock_sys::fork::Generation;
+use oarlock_sys::fork::{self, Generation};
 use oarlock_sys::{Mapping, Span};
 
 use crate::{Element, Error, Result, lock, log};
@@ -41,6 +41,8 @@ struct Block {
     mapping: Arc<Mapping>,
     /// Whether some of its pages are no longer the ones that other ranks can map.
     is_revoked: bool,
+    /// A child that is forked after this may write the block for as long as it lives.
+    children_before: usize,
     lasting: Option<Lasting>,
 }
 
@@ -109,8 +111,14 @@ impl<T: Element> Shared<T> {
         let mapping = Arc::new(mapping);
         // SAFETY: the promise ends with the block, which holds the mapping.
         let lasting = heap.fabric.upgrade().map(|fabric| fabric.keep(unsafe { mapping.span() }));
-        let block =
-            Block { len: bytes, offset, mapping: Arc::clone(&mapping), is_revoked: false, lasting };
+        let block = Block {
+            len: bytes,
+            offset,
+            mapping: Arc::clone(&mapping),
+            is_revoked: false,
+            children_before: fork::children_made(),
+            lasting,
+        };
         let shared = Self { heap: Arc::clone(heap), mapping, offset, len, of: PhantomData };
         lock(&heap.blocks).insert(shared.start().addr(), block);
         heap.is_in_use.store(true, Relaxed);
@@ -144,7 +152,9 @@ impl<T: Element> Drop for Shared<T> {
     fn drop(&mut self) {
         if !self.heap.generation.is_inherited() {
             let block = lock(&self.heap.blocks).remove(&self.start().addr());
-            let end = if block.is_some_and(|it| it.is_revoked) { Host::retire } else { Host::free };
+            let may_be_written = block
+                .is_some_and(|it| it.is_revoked || it.children_before != fork::children_made());
+            let end = if may_be_written { Host::retire } else { Host::free };
             end(&self.heap.host, self.offset, self.len * size_of::<T>());
         }
     }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use oarlock_sys::Span;
-use oarlock_verbs::{Buffer, Device, Port};
+use oarlock_verbs::{Buffer, Device, Port, Unavailable};
+use serde::{Deserialize, Serialize};
 
 use super::stock::{Lasting, Stock};
 use super::{RAILS_MAX, setup};
@@ -18,11 +19,14 @@ const RINGS_BYTES: usize = 32 * MIB;
 pub(super) const RING_BYTES_MIN: usize = 64 << 10;
 const RING_BYTES_MAX: usize = 2 * MIB;
 
-/// Enough for a few links with the smallest rings, and for their queues.
+/// What a rail's queues lock on an mlx5.
+const QUEUE_BYTES: usize = 200 << 10;
+
+/// Enough for three links with the smallest rings.
 const LOCKABLE_MIN: usize = MIB;
 
-/// From here on the limit does not shrink the rings.
-const LOCKABLE_AMPLE: usize = 2 * RINGS_BYTES;
+/// From about here on, the limit does not shrink the rings.
+const LOCKABLE_AMPLE: usize = 4 * RINGS_BYTES;
 
 /// The most of a host's ports, and of a port's addresses, that are offered.
 pub(super) const PORTS_MAX: usize = 32;
@@ -44,15 +48,12 @@ pub struct Fabric {
     pub(super) stock: Arc<Stock>,
 }
 
-/// Why a rank can't use RDMA, and the cure.
-#[derive(Debug, thiserror::Error)]
-pub enum Unavailable {
-    /// It has no library, or no device that is plugged in.
-    #[error("{0}")]
-    Absent(String),
-    /// It has, and something else is wrong.
-    #[error("{0}")]
-    Broken(String),
+/// What one end can spare for a link. Both take the lesser of each.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Allowance {
+    pub(super) rails: usize,
+    /// A power of two.
+    pub(super) ring_bytes: usize,
 }
 
 impl Fabric {
@@ -123,11 +124,17 @@ impl Fabric {
         ports
     }
 
-    /// The most that a ring should take on a host with this many ports: a power of two.
-    pub(super) fn ring_bytes(&self, ports: usize) -> usize {
-        let budget = self.lockable.map_or(RINGS_BYTES, |limit| RINGS_BYTES.min(limit / 2));
-        let rings = 2 * self.peers.max(1) * ports.clamp(1, RAILS_MAX);
-        1 << (budget / rings).clamp(RING_BYTES_MIN, RING_BYTES_MAX).ilog2()
+    /// For one link, on a host with this many ports.
+    pub(super) fn allowance(&self, ports: usize) -> Allowance {
+        let peers = self.peers.max(1);
+        // A shrink needs two sets of links at once, and the stock takes a quarter.
+        let share = self.lockable.map_or(usize::MAX, |limit| limit / 3 / peers);
+        let rails = (share / (2 * RING_BYTES_MIN + QUEUE_BYTES)).min(ports).clamp(1, RAILS_MAX);
+        let rings = (share / rails).saturating_sub(QUEUE_BYTES).min(RINGS_BYTES / peers / rails);
+        Allowance {
+            rails,
+            ring_bytes: 1 << (rings / 2).clamp(RING_BYTES_MIN, RING_BYTES_MAX).ilog2(),
+        }
     }
 
     pub(super) fn lack_of_memory(&self) -> String {
@@ -145,7 +152,7 @@ impl Fabric {
 /// Returns one at least.
 fn open_devices(names: Option<&[String]>) -> Result<Vec<Arc<Device>>, Unavailable> {
     let is_wanted = |name: &str| names.is_none_or(|names| names.iter().any(|it| it == name));
-    let listed = oarlock_verbs::devices(is_wanted).map_err(Unavailable::Absent)?;
+    let listed = oarlock_verbs::devices(is_wanted)?;
     let known = Vec::from_iter(listed.iter().map(|(name, _)| name.as_str()));
     if known.is_empty() {
         return Err(Unavailable::Absent(

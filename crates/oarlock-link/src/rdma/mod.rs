@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use mio::{Registry, Token};
 use oarlock_sys::Span;
 
-pub use fabric::{Fabric, Unavailable};
+pub use fabric::Fabric;
 pub use setup::{Upgrade, upgrade};
 pub use stock::Lasting;
 pub(crate) use stock::Lease;
@@ -132,10 +132,11 @@ impl Rdma {
     /// back, so if they don't end soon the wire is broken.
     pub(crate) fn abandon(&mut self, offers: &[u64]) {
         let abandoned = self.fetches.remove(offers);
-        let limit = (self.fabric.patience / 6).min(Duration::from_secs(5));
-        for (index, rail) in self.rails.iter_mut().enumerate() {
+        let patience = (self.fabric.patience / 6).min(Duration::from_secs(5));
+        for index in 0..self.rails.len() {
             let last = abandoned.iter().map(|fetch| fetch.last_requests[index]).max();
-            rail.settle(last.unwrap_or(0), limit);
+            let limit = if self.health().is_ok() { patience } else { Duration::ZERO };
+            self.rails[index].settle(last.unwrap_or(0), limit);
         }
     }
 

@@ -4,8 +4,6 @@ use std::cmp::Reverse;
 
 use oarlock_verbs::{Gid, Port, Scheme};
 
-use super::RAILS_MAX;
-
 /// A port of the lower rank's and one of the higher's, by their places in the lists, and the
 /// address to use at each.
 #[derive(Clone, Copy, Debug)]
@@ -46,9 +44,16 @@ impl Pairing {
         Pairing(pairs)
     }
 
+    /// Gives up on pairs as good as the last that were tried, if there are worse.
+    pub(super) fn settle_for_less(&mut self, tried: &Pair) {
+        if self.0.iter().any(|pair| pair.grade > tried.grade) {
+            self.0.retain(|pair| pair.grade > tried.grade);
+        }
+    }
+
     /// Takes the next pairs to try, no two of which share a port. Links with different `turn`s begin
     /// at different ones.
-    pub(super) fn next(&mut self, turn: usize) -> Vec<Pair> {
+    pub(super) fn next(&mut self, rails: usize, turn: usize) -> Vec<Pair> {
         let (mut chosen, best) = (Vec::<Pair>::new(), self.0.first().map(|pair| pair.grade));
         for pair in self.0.iter().take_while(|pair| Some(pair.grade) == best) {
             if chosen.iter().all(|it| it.ports[0] != pair.ports[0] && it.ports[1] != pair.ports[1])
@@ -58,7 +63,7 @@ impl Pairing {
         }
         let first = turn.checked_rem(chosen.len()).unwrap_or(0);
         chosen.rotate_left(first);
-        chosen.truncate(RAILS_MAX);
+        chosen.truncate(rails);
         self.0.retain(|pair| chosen.iter().all(|it| it.ports != pair.ports));
         chosen
     }
@@ -99,7 +104,8 @@ mod tests {
         };
         let [lower, higher] = hosts.map(|ports| Vec::from_iter(ports.iter().map(port)));
         let mut pairing = Pairing::new([&lower, &higher]);
-        let rounds = std::iter::repeat_with(|| pairing.next(turn)).take_while(|it| !it.is_empty());
+        let rounds =
+            std::iter::repeat_with(|| pairing.next(4, turn)).take_while(|it| !it.is_empty());
         rounds.map(|pairs| pairs.iter().map(|pair| pair.ports).collect()).collect()
     }
 

@@ -18,7 +18,7 @@ const CHUNK_BYTES_MAX: usize = 64 << 10;
 const PARTS: usize = 4;
 
 /// The most writes that can wait for a poll: chunks, and credit for the other ring.
-pub(super) const ARRIVALS_MAX: usize = CHUNKS_MAX + PARTS;
+pub(super) const ARRIVALS_MAX: usize = CHUNKS_MAX + 2 * PARTS;
 
 pub(super) struct Writer {
     capacity: usize,

@@ -13,7 +13,7 @@ use oarlock_verbs::{Device, Port, Route};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::fabric::{GIDS_MAX, PORTS_MAX, RING_BYTES_MIN};
+use super::fabric::{Allowance, GIDS_MAX, PORTS_MAX, RING_BYTES_MIN};
 use super::pairing::{Pair, Pairing};
 use super::{Fabric, Rail, Rdma};
 use crate::Wire;
@@ -42,19 +42,23 @@ pub fn upgrade(
 ) -> io::Result<Upgrade> {
     let mut talk = Talk { wire: &mut wire, patience: fabric.patience, is_wanted: &is_wanted };
     let (devices, ours): (Vec<_>, Vec<_>) = fabric.ports().into_iter().unzip();
-    let wish = fabric.ring_bytes(ours.len());
-    let (theirs, their_wish): (Vec<Port>, usize) = talk.exchange(&(&ours, wish))?;
+    let wish = fabric.allowance(ours.len());
+    let (theirs, their_wish): (Vec<Port>, Allowance) = talk.exchange(&(&ours, wish))?;
     let is_bounded = theirs.len() <= PORTS_MAX && theirs.iter().all(|it| it.gids.len() <= GIDS_MAX);
-    if !is_bounded || !their_wish.is_power_of_two() || their_wish < RING_BYTES_MIN {
+    if !is_bounded
+        || !their_wish.ring_bytes.is_power_of_two()
+        || their_wish.ring_bytes < RING_BYTES_MIN
+    {
         return Err(violation("its list of RDMA ports makes no sense"));
     }
     let side = usize::from(ranks[0] > ranks[1]);
     let ports: [&[Port]; 2] = if side == 0 { [&ours, &theirs] } else { [&theirs, &ours] };
-    let plan = Plan { fabric, devices, ports, side, ring_bytes: wish.min(their_wish) };
+    let ring_bytes = wish.ring_bytes.min(their_wish.ring_bytes);
+    let plan = Plan { fabric, devices, ports, side, ring_bytes };
 
     let (mut pairing, mut faults) = (Pairing::new(ports), Vec::new());
-    for _ in 0..ROUNDS_MAX {
-        let pairs = pairing.next(ranks[0] + ranks[1]);
+    for round in 1..=ROUNDS_MAX {
+        let pairs = pairing.next(wish.rails.min(their_wish.rails), ranks[0] + ranks[1]);
         let (mut rails, mut names) = (Vec::new(), Vec::new());
         for (pair, outcome) in pairs.iter().zip(plan.try_pairs(&pairs, &mut talk)?) {
             match outcome {
@@ -69,6 +73,9 @@ pub fn upgrade(
             let (registry, token) = wire.reporting().ok_or(ErrorKind::Unsupported)?;
             let rdma = Rdma::new(rails, Arc::clone(fabric), registry, token)?;
             return Ok(Upgrade::Made(Wire::from(rdma), names.join(", ")));
+        }
+        if let Some(tried) = pairs.first().filter(|_| round == ROUNDS_MAX - 1) {
+            pairing.settle_for_less(tried);
         }
     }
     let list = |ports: &[Port]| match ports {
@@ -120,7 +127,7 @@ impl Plan<'_> {
         };
         let made = talk.agree(pairs.iter().map(make).collect(), Rail::terminal)?;
         // A write to a queue that is not yet connected would be lost.
-        let mut connected = talk.agree(pairs.iter().zip(made).map(connect).collect(), |_| ())?;
+        let mut connected = talk.agree(at_once(pairs.iter().zip(made), connect), |_| ())?;
 
         connected.iter_mut().flatten().for_each(|(rail, ())| rail.begin_probe());
         let deadline = probe_deadline(self.fabric);
@@ -141,6 +148,22 @@ impl Plan<'_> {
         let [lower, higher] = [0, 1].map(|side| &self.ports[side][pair.ports[side]].name);
         format!("{lower} and {higher}")
     }
+}
+
+/// Each may block for a second, if its address leads nowhere.
+fn at_once<T: Send>(
+    items: impl Iterator<Item = T>,
+    connect: impl Fn(T) -> Result<Rail, String> + Sync,
+) -> Trials {
+    thread::scope(|scope| {
+        let begin = |item| thread::Builder::new().spawn_scoped(scope, || connect(item));
+        let threads = Vec::from_iter(items.map(begin));
+        let join = |thread: io::Result<thread::ScopedJoinHandle<_>>| match thread {
+            Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            Err(cause) => Err(format!("could not start a thread: {cause}")),
+        };
+        threads.into_iter().map(join).collect()
+    })
 }
 
 fn probe_deadline(fabric: &Fabric) -> Instant {

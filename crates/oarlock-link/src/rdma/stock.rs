@@ -12,6 +12,10 @@ use oarlock_verbs::{Device, Region};
 
 use crate::frame::Loan;
 
+/// A buffer is registered in whole windows of this size. Registering gives pages to all of its
+/// range, and takes time in proportion.
+const WINDOW_BYTES: usize = 32 << 20;
+
 pub(super) struct Stock {
     /// By address.
     buffers: Mutex<BTreeMap<usize, Entry>>,
@@ -21,8 +25,15 @@ pub(super) struct Stock {
 
 struct Entry {
     span: Span,
-    /// For each device that has been asked. `None` if it refused.
-    regions: Vec<(Arc<Device>, Option<Arc<Region>>)>,
+    parts: Vec<Part>,
+}
+
+/// A part of a buffer that a device has been asked to register.
+struct Part {
+    device: Arc<Device>,
+    span: Span,
+    /// `None` if it refused.
+    region: Option<Arc<Region>>,
 }
 
 /// A promise that a buffer keeps its pages until this is dropped.
@@ -45,24 +56,32 @@ impl Stock {
 
     pub(super) fn add(self: &Arc<Self>, span: Span) -> Lasting {
         let address = span.as_ptr().addr();
-        self.buffers().insert(address, Entry { span, regions: Vec::new() });
+        self.buffers().insert(address, Entry { span, parts: Vec::new() });
         Lasting { stock: Arc::downgrade(self), address, generation: Generation::current() }
     }
 
-    /// Registers the buffer around `span` on first need.
+    /// Registers the memory around `span` on first need.
     pub(super) fn lease<'a>(
         &self,
         span: Span,
-        devices: impl Iterator<Item = &'a Arc<Device>>,
+        devices: impl Iterator<Item = &'a Arc<Device>> + Clone,
     ) -> Option<Lease> {
-        let (mut buffers, start) = (self.buffers(), span.as_ptr().addr());
-        let (&address, entry) = buffers.range(..=start).next_back()?;
-        if start + span.len() > address + entry.span.len() {
+        let mut buffers = self.buffers();
+        let (&address, entry) = buffers.range(..=span.as_ptr().addr()).next_back()?;
+        let wanted = covers(entry.span, span).then(|| entry.around(span))?;
+        let missing = devices.clone().filter(|device| entry.find(device, span).is_none()).count();
+        let locked = || buffers.values().map(Entry::locked_bytes).sum::<usize>();
+        if missing > 0 && locked() + missing * wanted.len() > self.bytes_max {
             return None;
         }
+        let entry = buffers.get_mut(&address)?;
         let mut lease = Lease { regions: Vec::new(), loan: Loan::default() };
         for (index, device) in devices.enumerate() {
-            let region = self.region(&mut buffers, address, device)?;
+            if entry.find(device, span).is_none() {
+                let region = Region::readable(device, wanted).ok().map(Arc::new);
+                entry.parts.push(Part { device: Arc::clone(device), span: wanted, region });
+            }
+            let region = entry.find(device, span)?.region.clone()?;
             let remote = region.remote(span);
             (lease.loan.address, lease.loan.keys[index]) = (remote.address, remote.key);
             lease.regions.push(region);
@@ -70,28 +89,30 @@ impl Stock {
         Some(lease)
     }
 
-    fn region(
-        &self,
-        buffers: &mut BTreeMap<usize, Entry>,
-        address: usize,
-        device: &Arc<Device>,
-    ) -> Option<Arc<Region>> {
-        let Entry { span, regions } = &buffers[&address];
-        if let Some((_, region)) = regions.iter().find(|(other, _)| Arc::ptr_eq(other, device)) {
-            return region.clone();
-        }
-        let locked = |it: &Entry| it.span.len() * it.regions.iter().flat_map(|it| &it.1).count();
-        if buffers.values().map(locked).sum::<usize>() + span.len() > self.bytes_max {
-            return None;
-        }
-        let region = Region::readable(device, *span).ok().map(Arc::new);
-        buffers.get_mut(&address)?.regions.push((Arc::clone(device), region.clone()));
-        region
-    }
-
     fn buffers(&self) -> MutexGuard<'_, BTreeMap<usize, Entry>> {
         self.buffers.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+impl Entry {
+    fn find(&self, device: &Arc<Device>, span: Span) -> Option<&Part> {
+        self.parts.iter().find(|part| Arc::ptr_eq(&part.device, device) && covers(part.span, span))
+    }
+
+    fn around(&self, span: Span) -> Span {
+        let offset = span.as_ptr().addr() - self.span.as_ptr().addr();
+        let start = offset - offset % WINDOW_BYTES;
+        self.span.window(start, (offset + span.len()).next_multiple_of(WINDOW_BYTES) - start)
+    }
+
+    fn locked_bytes(&self) -> usize {
+        self.parts.iter().filter(|part| part.region.is_some()).map(|part| part.span.len()).sum()
+    }
+}
+
+fn covers(whole: Span, part: Span) -> bool {
+    let [from, start] = [whole, part].map(|span| span.as_ptr().addr());
+    from <= start && start + part.len() <= from + whole.len()
 }
 
 impl Drop for Lasting {

@@ -158,11 +158,16 @@ impl Slots {
             let ([marks], bit) = (self.mapping.words(16 + *rank / 64 * 8), 1 << (*rank % 64));
             marks.fetch_or(bit, SeqCst) & bit == 0
         };
-        let marked = dead.iter().chain([&self.rank]).filter(is_news).count() as u64;
+        // The high half counts those that another rank marked, and the low half all.
+        let weigh = |rank: &usize| if *rank == self.rank { 1 } else { 1 << 32 | 1 };
+        let marked: u64 = dead.iter().chain([&self.rank]).filter(is_news).map(weigh).sum();
         // This is a rank's last touch, since the memory may have a new owner right after it.
         let [gone] = self.mapping.words(8);
-        if marked > 0 && gone.fetch_add(marked, SeqCst) + marked == self.size as u64 {
-            host.free(self.offset, Slots::bytes(self.size));
+        let total = if marked > 0 { gone.fetch_add(marked, SeqCst) + marked } else { 0 };
+        if total as u32 as usize == self.size {
+            // Were a rank wrongly taken for dead, it would still write here.
+            let end = if total >> 32 > 0 { Host::retire } else { Host::free };
+            end(host, self.offset, Slots::bytes(self.size));
         }
     }
 

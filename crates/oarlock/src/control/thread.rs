@@ -121,6 +121,8 @@ impl Thread {
             .and_then(|line| self.switchboard.make_wire(line, peer));
         match (wire, self.upgrader.as_ref().filter(|it| it.able[peer])) {
             (Ok(wire), Some(upgrader)) => {
+                // Links that were still delivering when their era ended hold locked memory.
+                self.eras.sweep();
                 if let Err(cause) = upgrader.begin(wire, peer, era, self.this.clone()) {
                     self.connect(peer, era, Err(cause));
                 }

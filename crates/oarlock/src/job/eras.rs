@@ -84,7 +84,7 @@ impl Eras {
     }
 
     /// Closes the connections of the eras that are over and have delivered.
-    pub(super) fn sweep(&self) {
+    pub(crate) fn sweep(&self) {
         let State { eras, over, lost } = &mut *lock(&self.state);
         let done = eras.extract_if(.., |id, era| over.contains(id) && !era.is_delivering(lost));
         done.for_each(|(_, era)| era.links.hang_up());
