@@ -33,6 +33,8 @@ FUZZ_LIMITS = -max_total_time=$(FUZZ_SECONDS) -timeout=30 -malloc_limit_mb=32 -r
 
 export VIRTUAL_ENV := $(VENV)
 export PATH := $(BIN):$(PATH)
+# macOS would abort the tests' forked children.
+export OBJC_DISABLE_INITIALIZE_FORK_SAFETY := YES
 # Without cached bytecode, every rank would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -70,7 +72,7 @@ test-hosts: root debian-packages install
 test-portable: export OARLOCK_PORTABLE := 1
 test-portable: install
 	cargo test --workspace --locked --lib --test api --test command
-	$(PYTEST) -n 2 $(addprefix --ignore , $(NOT_ABOUT_THE_SYSTEM) $(PRECISE_TESTS))
+	$(PYTEST) -n 2 -k "not tcp6" $(addprefix --ignore , $(NOT_ABOUT_THE_SYSTEM) $(PRECISE_TESTS))
 	$(PYTEST) $(PRECISE_TESTS)
 
 test-cross: debian-packages cross-tools

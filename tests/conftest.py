@@ -2,14 +2,16 @@
 
 import pytest
 
-from harness.job import Job, Rank, free_port
+from harness.job import IS_GUEST, Job, Rank, free_port
 
 PATHS = {
     "shm": {"transport": "shm"},
     "tcp": {"transport": "tcp"},
     "tcp6": {"transport": "tcp", "host": "[::1]"},
 }
-SIZES = [1, 2, 3, 5, 8]
+TRANSPORTS, SIZES = ["shm", "tcp"], [1, 2, 3, 5, 8]
+if IS_GUEST:
+    PATHS, TRANSPORTS, SIZES = {"rdma": {"transport": "rdma"}}, ["rdma"], [3]
 
 
 @pytest.fixture
@@ -26,7 +28,7 @@ def spawn():
     everyone.discard()
 
 
-@pytest.fixture(params=["shm", "tcp"])
+@pytest.fixture(params=TRANSPORTS)
 def transport(request):
     return request.param
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import oarlock
+from harness.job import scaled
 
 
-@pytest.mark.parametrize("count", [0, 1, 500_000])
+@pytest.mark.parametrize("count", [0, 1, scaled(500_000)])
 @pytest.mark.parametrize("wait", [True, False])
 def test_a_receive_from_any_rank_names_the_sender(launch, transport, count, wait):
     def collect(comm):
@@ -40,9 +41,9 @@ def test_a_message_never_waits_behind_a_collective(pair):
 
 def test_a_collective_never_waits_behind_a_message(pair):
     def overtake(comm):
-        x = np.full(1_000_000, comm.rank)
+        x = np.full(scaled(1_000_000), comm.rank)
         sending = comm.send(x, 1, wait=False) if comm.rank == 0 else None
-        comm.all_reduce(np.ones(1_000_000))
+        comm.all_reduce(np.ones(scaled(1_000_000)))
         sending.wait() if sending else comm.recv(x, 0)
         return x.any()
 

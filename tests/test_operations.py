@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from harness import operations
+from harness.job import scaled
 from harness.operations import OPERATIONS, WITH_PARTS
 from harness.reference import FLOATS, OPS, dtype_named
 
@@ -21,7 +22,7 @@ def test_ranks_know_their_place_and_path(world):
 
 def test_sizes_on_both_sides_of_every_threshold(world):
     # The address family has no say in how a large message is cut up.
-    bytes_max = MIB // 16 if world.path == "tcp6" else 6 * MIB
+    bytes_max = MIB // 16 if world.path == "tcp6" else scaled(6 * MIB)
     for operation in OPERATIONS:
         world.run(lambda comm, o=operation: operations.check_sizes(comm, o, bytes_max))
 

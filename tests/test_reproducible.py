@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import oarlock
-from harness.job import free_port
+from harness.job import free_port, scaled
 
 
 def values(rank, length, dtype):
@@ -17,9 +17,9 @@ def values(rank, length, dtype):
 def test_bits_are_those_of_a_fold_in_rank_order(launch, transport, size):
     def check(comm):
         for dtype in (np.float32, np.float16, ml_dtypes.bfloat16):
-            inputs = [values(rank, 300_000, dtype) for rank in range(size)]
+            inputs = [values(rank, scaled(300_000), dtype) for rank in range(size)]
             expected = sum(x.astype(np.float32) for x in inputs).astype(dtype)
-            for length in (size, 1000 * size, 300_000 // size * size):
+            for length in (size, 1000 * size, scaled(300_000) // size * size):
                 x, part = inputs[comm.rank][:length], length // size
                 out = np.zeros_like(x)
                 comm.all_reduce(x, out=out)

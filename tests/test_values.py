@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from harness.job import scaled
 from harness.reference import FLOATS, dtype_named
 
 
@@ -103,7 +104,7 @@ def test_avg_is_the_mean_in_every_reducing_call(pair, dtype, inputs, mean):
     """pytorch#162338, horovod#1699"""
 
     def averages(comm):
-        for repeats in (1, 100_000):
+        for repeats in (1, scaled(100_000)):
             x = np.repeat(np.array(inputs[comm.rank], dtype), repeats)
             expected = np.repeat(np.array(mean, dtype), repeats)
             everywhere, at_root, part = x.copy(), x.copy(), np.empty(repeats, dtype)
@@ -155,7 +156,7 @@ def test_one_tensor_as_input_and_output(trio):
     assert trio.run(in_place) == expected
 
 
-@pytest.mark.parametrize("count", [1, 1_000_000])
+@pytest.mark.parametrize("count", [1, scaled(1_000_000)])
 def test_messages_match_by_tag(pair, count):
     """pytorch#94819"""
 
@@ -178,11 +179,15 @@ def test_both_ranks_start_a_large_send_before_receiving(pair):
     """pytorch#109401"""
 
     def swap(comm):
-        x, out, peer = np.arange(4_000_000) + comm.rank, np.zeros(4_000_000, int), 1 - comm.rank
+        x, out, peer = (
+            np.arange(scaled(4_000_000)) + comm.rank,
+            np.zeros(scaled(4_000_000), int),
+            1 - comm.rank,
+        )
         sending, receiving = comm.send(x, peer, wait=False), comm.recv(out, peer, wait=False)
         sending.wait()
         receiving.wait()
-        assert np.array_equal(out, np.arange(4_000_000) + peer)
+        assert np.array_equal(out, np.arange(scaled(4_000_000)) + peer)
 
     pair.run(swap)
 
@@ -192,7 +197,7 @@ def test_a_hundred_sends_on_one_tag_arrive_in_order(pair):
 
     def stream(comm):
         # A small message must not overtake a large one.
-        messages = [np.full(100_000 if n % 7 == 0 else 3, n) for n in range(100)]
+        messages = [np.full(scaled(100_000) if n % 7 == 0 else 3, n) for n in range(100)]
         if comm.rank == 0:
             for work in [comm.send(x, 1, tag=5, wait=False) for x in messages]:
                 work.wait()

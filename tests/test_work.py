@@ -9,7 +9,7 @@ import pytest
 
 import oarlock
 from harness import here
-from harness.job import eventually
+from harness.job import eventually, scaled
 
 
 def test_a_wait_that_runs_out_harms_nothing(pair):
@@ -35,7 +35,7 @@ def test_a_wait_that_runs_out_harms_nothing(pair):
 @pytest.mark.parametrize("step", [1, 2])
 def test_a_call_ends_with_nobody_waiting(pair, step):
     def poll(comm):
-        x = np.ones(2_000_000)[::step]
+        x = np.ones(scaled(2_000_000))[::step]
         eventually(comm.all_reduce(x, wait=False).done)
         return (x == 2).all()
 
@@ -45,21 +45,21 @@ def test_a_call_ends_with_nobody_waiting(pair, step):
 @pytest.mark.parametrize("step", [1, 2])
 def test_many_threads_wait_for_one_call(pair, step):
     def receive(comm):
-        x = np.zeros(1_000_000 * step)[::step]
+        x = np.zeros(scaled(1_000_000) * step)[::step]
         work = comm.recv(x, wait=False)
         with ThreadPoolExecutor(4) as threads:
             return list(threads.map(lambda _: (work.wait(), x[-1], x.sum()), range(8)))
 
     pair[0].start(receive)
     assert pair[0].is_busy_after(0.1)
-    pair[1].start(lambda comm: comm.send(np.ones(1_000_000), 0))
-    assert pair.results()[0] == [(1, 1, 1_000_000)] * 8
+    pair[1].start(lambda comm: comm.send(np.ones(scaled(1_000_000)), 0))
+    assert pair.results()[0] == [(1, 1, scaled(1_000_000))] * 8
 
 
 @pytest.mark.parametrize("step", [1, 2])
 def test_a_dropped_work_still_writes_its_output_and_then_frees_it(pair, step):
     def drop(comm):
-        here.memory = np.ones(100_000)
+        here.memory = np.ones(scaled(100_000))
         x = here.memory[::step]
         here.tensor = weakref.ref(x)
         comm.all_reduce(x, wait=False)
@@ -78,7 +78,7 @@ def test_a_dropped_work_still_writes_its_output_and_then_frees_it(pair, step):
 
 def test_a_dropped_communicator_finishes_its_calls(pair):
     def abandon(comm):
-        x = np.ones(500_000)
+        x = np.ones(scaled(500_000))
         comm.split(0).all_reduce(x, wait=False).wait()
         return (x == 2).all()
 

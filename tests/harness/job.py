@@ -26,6 +26,13 @@ PATIENCE_S = 60
 LAUNCHER_PREFIXES = ("OARLOCK_", "RANK", "WORLD_SIZE", "MASTER_", "LOCAL_", "TORCHELASTIC_")
 # Whether ranks use the mechanisms of macOS, which Linux can be told to.
 IS_PORTABLE = sys.platform == "darwin" or os.environ.get("OARLOCK_PORTABLE") == "1"
+# Whether this is the emulated machine of tests/rdma, which has four RDMA devices and is very slow.
+IS_GUEST = "SOFTROCE_GUEST" in os.environ
+
+
+def scaled(count):
+    """A large count, or what the guest has time for."""
+    return count // 16 if IS_GUEST else count
 
 
 def environment(**settings):
@@ -174,7 +181,10 @@ class Job(list):
     def join(self, host="127.0.0.1", **options):
         options.setdefault("address", f"{host}:{free_port()}")
         for index, rank in enumerate(self):
-            rank.start_joining(rank=index, size=len(self), **options)
+            # Packets cross a cable only between different devices.
+            devices = [f"rxe{index % 2 * 2}", f"rxe{index % 2 * 2 + 1}"]
+            guest = {"rdma_devices": devices, "peer_timeout": 20} if IS_GUEST else {}
+            rank.start_joining(rank=index, size=len(self), **(guest | options))
         self.results()
         return self
 

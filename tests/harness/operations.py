@@ -9,11 +9,12 @@ import time
 
 import numpy as np
 
-from harness.job import PATIENCE_S
+from harness.job import IS_GUEST, PATIENCE_S, scaled
 from harness.reference import OPS, Values, counts_around_thresholds
 
 GUARD_BYTES = 64
 FILLER = 0xA5
+SPLIT_COUNT = scaled(70_000) + 1
 
 
 class Trial:
@@ -197,11 +198,12 @@ def check_sizes(comm, operation, bytes_max):
     shares = comm.size if operation in WITH_PARTS else 1
     counts = counts_around_thresholds(4, comm.size, bytes_max)
     counts = [count for count in counts if count <= bytes_max // 4 // shares + 1]
-    check(comm, values, [operation], counts[::2], in_place=True)
-    check(comm, values, [operation], counts[1::2])
+    step = 10 if IS_GUEST else 2
+    check(comm, values, [operation], counts[::step], in_place=True)
+    check(comm, values, [operation], counts[step // 2 :: step])
 
 
-def check_styles(comm, operations=OPERATIONS, counts=(0, 1, 5, 1000, 70_001), **style):
+def check_styles(comm, operations=OPERATIONS, counts=(0, 1, 5, 1000, SPLIT_COUNT), **style):
     """Makes each operation at a few sizes, both in place and not."""
     values = Values("int32", "sum", comm.size, max(counts) * comm.size)
     for in_place in (False, True):
@@ -210,8 +212,9 @@ def check_styles(comm, operations=OPERATIONS, counts=(0, 1, 5, 1000, 70_001), **
 
 def check_type(comm, name):
     """Reduces with each op that the type has, and moves it."""
-    large = 160_000 // Values(name, "sum", 1, 0).dtype.itemsize
-    for op in OPS[name]:
+    large = scaled(160_000) // Values(name, "sum", 1, 0).dtype.itemsize
+    # How bytes travel does not depend on the op.
+    for op in OPS[name][: 1 if IS_GUEST else None]:
         values = Values(name, op, comm.size, max(large, 4099 * comm.size))
         check(comm, values, REDUCING, [1, 67, 4099])
         check(comm, values, [all_reduce], [large], in_place=True)
