@@ -62,8 +62,9 @@ fn no_series_of_frames_causes_a_panic() {
                 stamp: STAMP,
             };
             feed(&mut peer, &mut link, bytemuck::bytes_of(&header));
-            if matches!(header.kind, Header::MESSAGE | Header::DATA) && link.fault().is_none() {
-                feed(&mut peer, &mut link, &pattern(0, header.len as usize));
+            let has_payload = matches!(header.kind, Header::MESSAGE | Header::DATA | Header::LOAN);
+            if has_payload && link.fault().is_none() {
+                feed(&mut peer, &mut link, &pattern(0, header.payload_len()));
             }
         }
         assert!(link.fault().is_none_or(|fault| fault.kind() == ErrorKind::InvalidData));

@@ -36,7 +36,7 @@ impl Tracer {
         let (links, pace) = (Arc::clone(&eras.first), Pace::new(Duration::ZERO));
         let conduct =
             Conduct { is_crowded: false, pace, is_reproducible: false, interrupt_check: None };
-        let job = Arc::new(Job::new(0, members(size), eras, Control::default(), conduct));
+        let job = Arc::new(Job::new(0, members(size), eras, Control::default(), None, conduct));
         let party = Party::new(Arc::clone(&job), links, 2, 0, (0..size).collect());
         let timeline = Timeline::new(&party, Duration::from_millis(1));
         Tracer { party, courier: Courier::new(job), timeline, page: Page::default(), calls: 0 }
