@@ -1,11 +1,11 @@
 """Reproducible mode: values fold in rank order and round once, on any path."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import oarlock
 from harness.job import free_port, scaled
+from harness.reference import HALVES, dtype_named
 
 
 def values(rank, length, dtype):
@@ -16,7 +16,7 @@ def values(rank, length, dtype):
 @pytest.mark.parametrize("size", [3, 5, 8])
 def test_bits_are_those_of_a_fold_in_rank_order(launch, transport, size):
     def check(comm):
-        for dtype in (np.float32, np.float16, ml_dtypes.bfloat16):
+        for dtype in map(dtype_named, ["float32", *HALVES]):
             inputs = [values(rank, scaled(300_000), dtype) for rank in range(size)]
             expected = sum(x.astype(np.float32) for x in inputs).astype(dtype)
             for length in (size, 1000 * size, scaled(300_000) // size * size):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness.job import scaled
-from harness.reference import FLOATS, dtype_named
+from harness.reference import FLOATS, HALVES, dtype_named
 
 
 def test_a_column_of_a_matrix(pair):
@@ -64,7 +64,8 @@ def test_small_and_odd_types(pair, count):
         assert set(total(comm.rank == 1, bool).view(np.uint8)) == {1}
         assert set(total(False, bool).view(np.uint8)) == {0}
         assert set(total(20_000, np.int16)) == {-25_536}
-        assert set(total(comm.rank + 1.5, dtype_named("bfloat16")).astype(float)) == {4}
+        for name in HALVES:
+            assert set(total(comm.rank + 1.5, dtype_named(name)).astype(float)) == {4}
         assert set(total(comm.rank + 2j, np.complex64)) == {1 + 4j}
         with pytest.raises(ValueError, match=r"max.*complex64"):
             comm.all_reduce(np.ones(count, np.complex64), "max")

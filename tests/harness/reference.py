@@ -5,8 +5,12 @@ import importlib
 
 import numpy as np
 
+from harness.job import IS_GUEST
+
 INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
-FLOATS = ["float16", "bfloat16", "float32", "float64"]
+# The guest would take half a minute to teach each rank bfloat16.
+HALVES = ["float16"] if IS_GUEST else ["float16", "bfloat16"]
+FLOATS = [*HALVES, "float32", "float64"]
 COMPLEX = ["complex64", "complex128"]
 ALL_OPS = ["sum", "avg", "prod", "min", "max", "and", "or", "xor"]
 OPS = {

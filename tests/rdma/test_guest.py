@@ -11,7 +11,7 @@ from harness.job import environment
 HERE = Path(__file__).parent
 SUITE = ["operations", "values", "messages", "reproducible", "shared", "split", "work"]
 # These need more ranks or bytes than the guest has time for.
-TOO_LARGE = ["gibibytes", "rdma-5", "rdma-8", "all-5", "one-5", "sliced-5"]
+TOO_LARGE = ["gibibytes", "outlives_its_parents", "rdma-5", "rdma-8", "all-5", "one-5", "sliced-5"]
 LIMIT_S = 1200
 
 
