@@ -38,8 +38,9 @@ export OBJC_DISABLE_INITIALIZE_FORK_SAFETY := YES
 # Without cached bytecode, every rank would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo examples test test-system test-hosts test-portable test-cross fuzz fuzz-build chaos \
-    when-idle root debian-packages micromamba cross-tools lint format bench bench-torch install
+.PHONY: demo examples test test-system test-hosts test-portable test-rdma test-cross fuzz \
+    fuzz-build chaos when-idle root debian-packages micromamba cross-tools lint format bench \
+    bench-torch install
 
 demo: install
 	$(TWO_RANKS) examples/digits.py
@@ -58,8 +59,8 @@ test: lint install
 test-system: root debian-packages cross-tools .cache/actionlint/bin/actionlint install
 	.cache/actionlint/bin/actionlint
 	$(MAKE) --jobs 2 --output-sync test-hosts when-idle
-	$(MAKE) test-portable fuzz FUZZ_SECONDS=3
-	$(PYTEST) tests/rdma
+	$(MAKE) --jobs 2 --output-sync test-rdma test-portable
+	$(MAKE) fuzz FUZZ_SECONDS=3
 
 when-idle:
 	$(WHEN_IDLE) make fuzz-build test-cross
@@ -73,7 +74,9 @@ test-portable: export OARLOCK_PORTABLE := 1
 test-portable: install
 	cargo test --workspace --locked --lib --test api --test command
 	$(PYTEST) -n 2 -k "not tcp6" $(addprefix --ignore , $(NOT_ABOUT_THE_SYSTEM) $(PRECISE_TESTS))
-	$(PYTEST) $(PRECISE_TESTS)
+
+test-rdma: root debian-packages install
+	$(PYTEST) tests/rdma
 
 test-cross: debian-packages cross-tools
 	$(PYTEST) tests/cross

@@ -58,11 +58,15 @@ impl Party {
         words::name_all(ranks, |rank| self.name(rank))
     }
 
-    /// The paths in use, such as "shm+rdma". Between hosts, they are those of the links so far.
+    /// The paths in use, such as "shm+rdma". Between hosts, they are those of the links so far,
+    /// or else the one that a link would try.
     pub(crate) fn transport(&self) -> String {
         let hosts = self.topology.hosts();
         let links = self.others().filter_map(|member| self.links.existing(member)?.medium());
-        let media = Vec::from_iter(links);
+        let mut media = Vec::from_iter(links.filter(|&medium| medium != Medium::Shared));
+        if hosts > 1 && media.is_empty() {
+            media.push(if self.job.fabric.is_some() { Medium::Rdma } else { Medium::Tcp });
+        }
         let paths = [
             ("shm", hosts == 1 || hosts < self.size()),
             ("rdma", media.contains(&Medium::Rdma)),
