@@ -9,23 +9,36 @@ use crate::Shared;
 
 /// A type that oarlock can send and reduce: `bool`, the 8- to 64-bit integers, `f32`, `f64`,
 /// `half`'s `f16` and `bf16`, and `num_complex`'s `Complex<f32>` and `Complex<f64>`.
+///
+/// A `bool` that a peer sends as any byte but 0 arrives as `true`.
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait Element: sealed::Element + Copy + Send + Sync + 'static {}
 
 /// A run of [`Element`]s: a slice, an array, a `Vec`, a boxed slice or a [`Shared`].
+///
+/// It is sealed, and generic code can do nothing with a buffer but pass it to a call:
+///
+/// ```compile_fail,E0624
+/// fn overwrite(x: &mut impl oarlock::Buffer) {
+///     x.writable().write(&[2]);
+/// }
+/// ```
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait Buffer: sealed::Buffer {
     /// The type of the elements.
     type Item: Element;
 }
 
+/// A `pub` trait here would lend its methods, and so raw memory, to any generic code.
 pub(crate) mod sealed {
     use super::{DType, Span};
 
-    pub trait Element {
+    pub(crate) trait Element {
         const DTYPE: DType;
     }
 
     /// The spans are valid only while the buffer stays borrowed, or boxed and untouched.
-    pub trait Buffer {
+    pub(crate) trait Buffer {
         fn readable(&self) -> Span;
         fn writable(&mut self) -> Span;
     }

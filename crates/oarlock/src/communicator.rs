@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use oarlock_reduce::DType;
 
+use crate::bools::Bools;
 use crate::buffer::dtype_of;
 use crate::call::Call;
+use crate::example::on_ranks;
 use crate::group::Group;
 use crate::{Buffer, Builder, Element, InputParts, Op, OutputParts, Result, Shared};
 
@@ -15,16 +17,60 @@ use crate::{Buffer, Builder, Element, InputParts, Op, OutputParts, Result, Share
 ///
 /// Counts are in elements, and ranks are numbered within this communicator. Each call also has a
 /// `start_` form that returns at once. Dropping a communicator lets its started calls finish, and
-/// then closes it.
+/// then closes it. It is `Send` and `Sync`, and different threads may use different communicators.
+///
+/// A call returns an [`Error`](crate::Error) if an argument is wrong, which harms nothing, or if a
+/// rank dies, hangs or makes another call, which fails the communicator on all its ranks.
+///
+#[doc = on_ranks!(2)]
+/// let mut weights = vec![if comm.rank() == 0 { 1.0_f32 } else { 0.0 }; 100];
+/// comm.broadcast(&mut weights, 0)?;
+///
+/// let mut gradient = vec![comm.rank() as f32; 100];
+/// comm.all_reduce(&mut gradient, Op::Avg)?;
+/// weights.iter_mut().zip(gradient).for_each(|(weight, slope)| *weight -= 0.5 * slope);
+/// assert_eq!(weights, [0.75; 100]);
+/// # Ok(()) });
+/// ```
 pub struct Communicator(Arc<Group>);
 
 impl Communicator {
     /// Joins the job that the launcher's environment describes. Alone, it is a group of one.
+    ///
+    /// ```
+    /// let comm = oarlock::Communicator::from_env()?;
+    /// println!("this is rank {} of {}", comm.rank(), comm.size());
+    /// # assert_eq!((comm.rank(), comm.size()), (0, 1));
+    /// # Ok::<(), oarlock::Error>(())
+    /// ```
     pub fn from_env() -> Result<Communicator> {
         Communicator::builder().join()
     }
 
-    /// Options for joining a job.
+    /// Options for joining a job. Each one that is left out comes from the environment.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// use oarlock::Communicator;
+    ///
+    /// # let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    /// # let address = &free.to_string();
+    /// # let run = |rank| {
+    /// // On each of 2 ranks, with an `address` such as "node0:29400":
+    /// let comm = Communicator::builder()
+    ///     .rank(rank)
+    ///     .size(2)
+    ///     .address(address)
+    ///     .timeout(Duration::from_secs(60))
+    ///     .join()?;
+    /// assert_eq!((comm.rank(), comm.size()), (rank, 2));
+    /// # comm.barrier() };
+    /// # std::thread::scope(|scope| {
+    /// #     scope.spawn(|| run(1).unwrap());
+    /// #     run(0).unwrap();
+    /// # });
+    /// ```
     pub fn builder() -> Builder {
         Builder::default()
     }
@@ -48,17 +94,46 @@ impl Communicator {
     }
 
     /// Returns once every rank has called it.
+    ///
+    #[doc = on_ranks!(3)]
+    /// use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+    ///
+    /// static ARRIVED: AtomicUsize = AtomicUsize::new(0); // These ranks are threads of one process.
+    /// ARRIVED.fetch_add(1, SeqCst);
+    /// comm.barrier()?;
+    /// assert_eq!(ARRIVED.load(SeqCst), 3);
+    /// # Ok(()) });
+    /// ```
     pub fn barrier(&self) -> Result<()> {
         self.0.run(DType::U8, Call::Barrier).map(drop)
     }
 
     /// Replaces `x` with the reduction of all ranks' `x`. Every rank gets the same bits.
+    ///
+    #[doc = on_ranks!(3)]
+    /// let mut x = [comm.rank() as f32, 10.0];
+    /// comm.all_reduce(&mut x, Op::Sum)?;
+    /// assert_eq!(x, [3.0, 30.0]);
+    ///
+    /// // One value is a slice of one.
+    /// let mut loss = comm.rank() as f64;
+    /// comm.all_reduce(std::slice::from_mut(&mut loss), Op::Avg)?;
+    /// assert_eq!(loss, 1.0);
+    /// # Ok(()) });
+    /// ```
     pub fn all_reduce<B: Buffer + ?Sized>(&self, x: &mut B, op: Op) -> Result<()> {
         let x = x.writable();
         self.run::<B>(Call::AllReduce { input: x, output: x, op })
     }
 
     /// Writes the reduction of all ranks' `x` to `out`.
+    ///
+    #[doc = on_ranks!(3)]
+    /// let (x, mut greatest) = ([comm.rank() as u32], [0]);
+    /// comm.all_reduce_into(&x, &mut greatest, Op::Max)?;
+    /// assert_eq!(greatest, [2]);
+    /// # Ok(()) });
+    /// ```
     pub fn all_reduce_into<B, O>(&self, x: &B, out: &mut O, op: Op) -> Result<()>
     where
         B: Buffer + ?Sized,
@@ -67,19 +142,45 @@ impl Communicator {
         self.run::<B>(Call::AllReduce { input: x.readable(), output: out.writable(), op })
     }
 
-    /// Replaces the root's `x` with the reduction of all ranks' `x`.
+    /// Replaces the root's `x` with the reduction of all ranks' `x`. The others keep theirs.
+    ///
+    #[doc = on_ranks!(3)]
+    /// let mut x = [10];
+    /// comm.reduce(&mut x, 0, Op::Sum)?;
+    /// assert_eq!(x, if comm.rank() == 0 { [30] } else { [10] });
+    /// # Ok(()) });
+    /// ```
     pub fn reduce<B: Buffer + ?Sized>(&self, x: &mut B, root: usize, op: Op) -> Result<()> {
         let x = x.writable();
         self.run::<B>(Call::Reduce { input: x, output: x, root, op })
     }
 
     /// Copies the root's `x` to every rank.
+    ///
+    #[doc = on_ranks!(3)]
+    /// let mut x = if comm.rank() == 2 { *b"seed" } else { [0; 4] };
+    /// comm.broadcast(&mut x, 2)?;
+    /// assert_eq!(&x, b"seed");
+    /// # Ok(()) });
+    /// ```
     pub fn broadcast<B: Buffer + ?Sized>(&self, x: &mut B, root: usize) -> Result<()> {
         self.run::<B>(Call::Broadcast { data: x.writable(), root })
     }
 
     /// Fills `out` with all ranks' `x`, in rank order. Pass `&mut out` for equal parts, or
     /// `(&mut out, counts)` for uneven ones; the same goes for every argument that has parts.
+    ///
+    #[doc = on_ranks!(3)]
+    /// let mut out = [0; 6];
+    /// comm.all_gather(&[comm.rank() as u8; 2], &mut out)?;
+    /// assert_eq!(out, [0, 0, 1, 1, 2, 2]);
+    ///
+    /// let counts = [1, 3, 2];
+    /// let x = vec![comm.rank() as u8; counts[comm.rank()]];
+    /// comm.all_gather(&x, (&mut out, counts))?;
+    /// assert_eq!(out, [0, 1, 1, 1, 2, 2]);
+    /// # Ok(()) });
+    /// ```
     pub fn all_gather<B>(&self, x: &B, out: impl OutputParts<B::Item>) -> Result<()>
     where
         B: Buffer + ?Sized,
@@ -88,6 +189,13 @@ impl Communicator {
     }
 
     /// Reduces all ranks' `x`, and writes part r of the result to rank r's `out`.
+    ///
+    #[doc = on_ranks!(2)]
+    /// let mut out = [0; 2];
+    /// comm.reduce_scatter(&[1, 2, 3, 4], &mut out, Op::Sum)?;
+    /// assert_eq!(out, [[2, 4], [6, 8]][comm.rank()]);
+    /// # Ok(()) });
+    /// ```
     pub fn reduce_scatter<B>(&self, x: impl InputParts<B::Item>, out: &mut B, op: Op) -> Result<()>
     where
         B: Buffer + ?Sized,
@@ -97,6 +205,13 @@ impl Communicator {
 
     /// Sends part r of `x` to rank r, and fills part r of `out` from rank r. Between many hosts,
     /// pass counts on all ranks or on none: small equal parts may travel packed.
+    ///
+    #[doc = on_ranks!(2)]
+    /// let (x, mut out) = ([[1, 2], [3, 4]][comm.rank()], [0; 2]);
+    /// comm.all_to_all(&x, &mut out)?;
+    /// assert_eq!(out, [[1, 3], [2, 4]][comm.rank()]);
+    /// # Ok(()) });
+    /// ```
     pub fn all_to_all<T: Element>(
         &self,
         x: impl InputParts<T>,
@@ -107,6 +222,15 @@ impl Communicator {
 
     /// Fills the root's `out` with all ranks' `x`, in rank order. Elsewhere `out` is ignored, and
     /// may be empty.
+    ///
+    #[doc = on_ranks!(3)]
+    /// let mut out = vec![0; if comm.rank() == 0 { comm.size() } else { 0 }];
+    /// comm.gather(&[10 * comm.rank() as u64], &mut out, 0)?;
+    /// if comm.rank() == 0 {
+    ///     assert_eq!(out, [0, 10, 20]);
+    /// }
+    /// # Ok(()) });
+    /// ```
     pub fn gather<B>(&self, x: &B, out: impl OutputParts<B::Item>, root: usize) -> Result<()>
     where
         B: Buffer + ?Sized,
@@ -116,6 +240,14 @@ impl Communicator {
 
     /// Writes part r of the root's `x` to rank r's `out`. Elsewhere `x` is ignored, and may be
     /// empty.
+    ///
+    #[doc = on_ranks!(3)]
+    /// let x = if comm.rank() == 0 { vec![0, 10, 20] } else { Vec::new() };
+    /// let mut out = [0];
+    /// comm.scatter(&x, &mut out, 0)?;
+    /// assert_eq!(out, [10 * comm.rank() as u64]);
+    /// # Ok(()) });
+    /// ```
     pub fn scatter<B>(&self, x: impl InputParts<B::Item>, out: &mut B, root: usize) -> Result<()>
     where
         B: Buffer + ?Sized,
@@ -125,27 +257,71 @@ impl Communicator {
 
     /// Sends `x` to rank `dst`. It may block until that rank receives it. Messages with the same
     /// tag arrive in order.
+    ///
+    #[doc = on_ranks!(2)]
+    /// const TAG: u64 = 7;
+    /// if comm.rank() == 0 {
+    ///     comm.send(b"ping", 1, TAG)?;
+    /// } else {
+    ///     let mut message = [0; 4];
+    ///     comm.recv(&mut message, 0, TAG)?;
+    ///     assert_eq!(&message, b"ping");
+    /// }
+    /// # Ok(()) });
+    /// ```
     pub fn send<B: Buffer + ?Sized>(&self, x: &B, dst: usize, tag: u64) -> Result<()> {
         self.run::<B>(Call::Send { data: x.readable(), dst, tag })
     }
 
     /// Receives a message of exactly `x`'s length from `src`, or from any rank if that is `None`.
     /// Returns the sender.
+    ///
+    #[doc = on_ranks!(3)]
+    /// if comm.rank() == 0 {
+    ///     for _ in 1..comm.size() {
+    ///         let mut x = [0];
+    ///         let sender = comm.recv(&mut x, None, 0)?;
+    ///         assert_eq!(x, [10 * sender as u64]);
+    ///     }
+    /// } else {
+    ///     comm.send(&[10 * comm.rank() as u64], 0, 0)?;
+    /// }
+    /// # comm.barrier()?;
+    /// # Ok(()) });
+    /// ```
     pub fn recv<B>(&self, x: &mut B, src: impl Into<Option<usize>>, tag: u64) -> Result<usize>
     where
         B: Buffer + ?Sized,
     {
-        self.0.run(dtype_of::<B>(), Call::Recv { data: x.writable(), src: src.into(), tag })
+        self.run_for_sender::<B>(Call::Recv { data: x.writable(), src: src.into(), tag })
     }
 
     /// Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by
     /// rank. All ranks call it; one that passes `None` gets `None`.
+    ///
+    #[doc = on_ranks!(4)]
+    /// let color = comm.rank() as u64 % 2;
+    /// let pair = comm.split(color, 0)?.expect("this rank passed a color");
+    /// let mut members = [0; 2];
+    /// pair.all_gather(&[comm.rank() as u64], &mut members)?;
+    /// assert_eq!(members, [color, color + 2]);
+    /// # Ok(()) });
+    /// ```
     pub fn split(&self, color: impl Into<Option<u64>>, key: i64) -> Result<Option<Communicator>> {
         Ok(self.0.split(color.into(), key)?.map(Communicator))
     }
 
     /// Makes a buffer of `len` zeros in shared memory, which reductions within a host read where
     /// it lies. This is a local call, and the buffer outlives the communicator.
+    ///
+    #[doc = on_ranks!(2)]
+    /// let mut x = comm.empty::<f32>(1 << 16)?;
+    /// x.fill(1.5);
+    /// comm.all_reduce(&mut x, Op::Sum)?;
+    /// drop(comm);
+    /// assert_eq!(x[0], 3.0);
+    /// # Ok(()) });
+    /// ```
     pub fn empty<T: Element>(&self, len: usize) -> Result<Shared<T>> {
         Shared::new(self.0.heap(), len)
     }
@@ -166,11 +342,34 @@ impl Communicator {
     /// Ranks that a [`Timeout`](crate::ErrorKind::Timeout) named are left out, and so are those
     /// that don't call it within the timeout. The survivors must be a majority of the ranks that
     /// are not proven dead; a tie goes to the side with the lowest rank. It fails on any other rank.
+    ///
+    #[doc = on_ranks!(3)]
+    /// if comm.rank() == 1 {
+    ///     return Ok(()); // This rank leaves the others waiting.
+    /// }
+    /// let error = comm.barrier().unwrap_err();
+    /// assert_eq!(error.ranks(), [1]);
+    ///
+    /// let survivors = comm.shrink()?;
+    /// let mut old_ranks = [0; 2];
+    /// survivors.all_gather(&[comm.rank() as u64], &mut old_ranks)?;
+    /// assert_eq!(old_ranks, [0, 2]);
+    /// # Ok(()) });
+    /// ```
     pub fn shrink(&self) -> Result<Communicator> {
         self.0.shrink().map(Communicator)
     }
 
     /// Fails the communicator and what is pending on it, on all ranks. Any thread may call it.
+    ///
+    #[doc = on_ranks!(2)]
+    /// if comm.rank() == 1 {
+    ///     comm.abort();
+    /// }
+    /// let error = comm.barrier().unwrap_err();
+    /// assert_eq!((error.kind(), error.ranks()), (oarlock::ErrorKind::Aborted, &[1][..]));
+    /// # Ok(()) });
+    /// ```
     pub fn abort(&self) {
         self.0.abort();
     }
@@ -182,7 +381,18 @@ impl Communicator {
     }
 
     fn run<B: Buffer + ?Sized>(&self, call: Call) -> Result<()> {
-        self.0.run(dtype_of::<B>(), call).map(drop)
+        self.run_for_sender::<B>(call).map(drop)
+    }
+
+    #[inline(always)]
+    fn run_for_sender<B: Buffer + ?Sized>(&self, call: Call) -> Result<usize> {
+        let bools = Bools::written_by(dtype_of::<B>(), &call);
+        let outcome = self.0.run(dtype_of::<B>(), call);
+        // A call that failed may have written some.
+        if let Some(bools) = bools {
+            bools.mend();
+        }
+        outcome
     }
 }
 

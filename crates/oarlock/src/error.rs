@@ -6,15 +6,32 @@ use std::sync::Arc;
 pub use oarlock_control::ErrorKind;
 use oarlock_control::{Claim, Failure};
 
+use crate::example::on_ranks;
+
 /// The result of a call.
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed.
 ///
 /// Any kind but [`ErrorKind::InvalidArgument`] fails the communicator on all its ranks: later
 /// calls return the same error. The first line of its text is the cause, and any further lines are
 /// the ranks' last calls.
-#[derive(Clone, Debug, PartialEq, Eq)]
+///
+#[doc = on_ranks!(3)]
+/// use oarlock::ErrorKind;
+///
+/// let refused = comm.all_reduce(&mut [1.0_f32], Op::Xor).unwrap_err();
+/// assert_eq!(refused.kind(), ErrorKind::InvalidArgument);
+/// comm.barrier()?; // That harmed nothing.
+///
+/// let mut x = vec![0.0_f32; if comm.rank() == 2 { 1001 } else { 1000 }];
+/// let error = comm.all_reduce(&mut x, Op::Sum).unwrap_err();
+/// assert_eq!((error.kind(), error.ranks()), (ErrorKind::Mismatch, &[2][..]));
+/// assert!(error.to_string().contains("1001 float32 values"));
+/// assert_eq!(comm.barrier(), Err(error));
+/// # Ok(()) });
+/// ```
+#[derive(Clone, PartialEq, Eq)]
 pub struct Error(Arc<Failure>);
 
 impl Error {
@@ -83,6 +100,13 @@ impl Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)
+    }
+}
+
+/// The kind and the text. `unwrap` and a `main` that fails print this form, so it is for reading.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
     }
 }
 

@@ -1,7 +1,8 @@
 //! Collective communication for distributed training.
 //!
 //! Every process of a job makes a [`Communicator`], and all make the same calls in the same order.
-//! oarlock finds the fastest path between them: shared memory on a host, TCP between hosts.
+//! oarlock finds the fastest path between them: shared memory on a host, and RDMA or TCP between
+//! hosts.
 //!
 //! ```
 //! use oarlock::{Communicator, Op};
@@ -12,14 +13,30 @@
 //! assert_eq!(gradient[0], comm.size() as f32);
 //! # Ok::<(), oarlock::Error>(())
 //! ```
+//!
+//! Start four ranks of it with `oarlock run -n 4 -- target/release/program`.
+//!
+//! | To | See |
+//! |---|---|
+//! | Join a job | [`Communicator::from_env`], [`Communicator::builder`] |
+//! | Reduce, gather, scatter or send | [`Communicator`], [`Op`], [`Buffer`] |
+//! | Give ranks uneven parts | [`InputParts`], [`OutputParts`] |
+//! | Compute while a call runs | [`Work`] |
+//! | Copy less within a host | [`Shared`] |
+//! | Make a group of some ranks | [`Communicator::split`] |
+//! | Learn which rank failed, and go on without it | [`Error`], [`Communicator::shrink`] |
+//!
+//! In the examples, `comm` is each rank's communicator.
 
 mod arena;
+mod bools;
 mod buffer;
 mod builder;
 mod call;
 mod communicator;
 mod control;
 mod error;
+mod example;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod group;
@@ -41,10 +58,27 @@ pub use builder::{Builder, Store, StoreError, Transport};
 pub use communicator::Communicator;
 pub use error::{Error, ErrorKind, Result};
 pub use log::LogLevel;
+/// A reduce op.
+///
+#[doc = example::on_ranks!(2)]
+/// let x = [[3, -8], [4, 1]][comm.rank()];
+/// for (op, expected) in [(Op::Sum, [7, -7]), (Op::Avg, [3, -3]), (Op::Min, [3, -8])] {
+///     let mut out = [0; 2];
+///     comm.all_reduce_into(&x, &mut out, op)?;
+///     assert_eq!(out, expected);
+/// }
+/// assert_eq!("avg".parse(), Ok(Op::Avg));
+/// # Ok(()) });
+/// ```
+///
 pub use oarlock_reduce::Op;
 pub use parts::{InputParts, OutputParts, OwnedParts};
 pub use shared::Shared;
 pub use work::Work;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Manual;
 
 /// Locks a mutex. A panic on another thread must not become a second one here.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -12,9 +12,23 @@ use oarlock_link::{Fabric, Host, Lasting};
 use oarlock_sys::fork::{self, Generation};
 use oarlock_sys::{Mapping, Span};
 
+use crate::example::on_ranks;
 use crate::{Element, Error, Result, lock, log};
 
 /// A slice in shared memory, from [`Communicator::empty`](crate::Communicator::empty).
+///
+/// Any call takes it, or a part of it, and ranks may mix it with ordinary buffers. The fastest case
+/// is an `all_reduce` of a whole one on every rank.
+///
+#[doc = on_ranks!(2)]
+/// let mut gradient = comm.empty::<f32>(1 << 16)?;
+/// for step in [1.0, 2.0] {
+///     gradient.fill(step);
+///     gradient = comm.start_all_reduce(gradient, Op::Sum)?.wait()?;
+///     assert_eq!(gradient[0], 2.0 * step);
+/// }
+/// # Ok(()) });
+/// ```
 pub struct Shared<T: Element> {
     heap: Arc<Heap>,
     mapping: Arc<Mapping>,

@@ -7,28 +7,60 @@ use std::time::Duration;
 use oarlock_reduce::DType;
 use oarlock_sys::Span;
 
+use crate::bools::Bools;
 use crate::buffer::dtype_of;
 use crate::buffer::sealed::Buffer as _;
 use crate::call::{Call, Parts};
+use crate::example::on_ranks;
 use crate::group::{Keep, Pending};
 use crate::{Buffer, Communicator, Element, Op, OwnedParts, Result};
 
 /// A call that is under way. `T` is what it gives back. Dropping it cancels nothing.
+///
+/// A started call owns its buffers, so that nothing can touch or free them while it runs. It makes
+/// progress on a background thread until someone waits for it.
+///
+#[doc = on_ranks!(2)]
+/// let mut works = Vec::new();
+/// for layer in [1.0_f32, 2.0, 3.0] {
+///     // Each gradient travels while the next is computed.
+///     let gradient = vec![layer; 1000];
+///     works.push(comm.start_all_reduce(gradient, Op::Sum)?);
+/// }
+/// for (work, sum) in works.into_iter().zip([2.0, 4.0, 6.0]) {
+///     assert_eq!(work.wait()?, [sum; 1000]);
+/// }
+/// # Ok(()) });
+/// ```
 #[must_use = "only `wait` gives the buffers back"]
 pub struct Work<T> {
     pending: Pending,
+    bools: Option<Bools>,
     unpack: fn(Keep, usize) -> T,
 }
 
 impl<T> Work<T> {
-    /// Waits for the call to end, and gives its buffers back.
+    /// Waits for the call to end, and gives its buffers back. If it failed, they are dropped.
     pub fn wait(self) -> Result<T> {
         let sender = self.pending.wait(None).expect("a wait with no limit has a result")?;
         let buffers = self.pending.take_keep().expect("only this wait takes the buffers");
+        if let Some(bools) = self.bools {
+            bools.mend();
+        }
         Ok((self.unpack)(buffers, sender))
     }
 
     /// Waits at most `limit`, and tells whether the call has ended. Running out harms nothing.
+    ///
+    #[doc = on_ranks!(2)]
+    /// let work = comm.start_barrier()?;
+    /// while !work.wait_for(std::time::Duration::from_secs(10)) {
+    ///     eprintln!("still waiting for the other ranks");
+    /// }
+    /// assert!(work.done());
+    /// work.wait()?;
+    /// # Ok(()) });
+    /// ```
     pub fn wait_for(&self, limit: Duration) -> bool {
         self.pending.wait(Some(limit)).is_some()
     }
@@ -53,6 +85,12 @@ impl Communicator {
     }
 
     /// Starts an [`all_reduce`](Self::all_reduce).
+    ///
+    #[doc = on_ranks!(2)]
+    /// let work = comm.start_all_reduce(vec![1, 2, 3], Op::Sum)?;
+    /// assert_eq!(work.wait()?, [2, 4, 6]);
+    /// # Ok(()) });
+    /// ```
     pub fn start_all_reduce<B: Buffer + Send + 'static>(&self, x: B, op: Op) -> Result<Work<B>> {
         self.start(dtype_of::<B>(), x, |x| {
             let x = x.writable();
@@ -121,6 +159,13 @@ impl Communicator {
     }
 
     /// Starts an [`all_to_all`](Self::all_to_all). It gives back `(x, out)`.
+    ///
+    #[doc = on_ranks!(2)]
+    /// let work = comm.start_all_to_all([[1, 2], [3, 4]][comm.rank()], vec![0; 2])?;
+    /// let (_x, out) = work.wait()?;
+    /// assert_eq!(out, [[1, 3], [2, 4]][comm.rank()]);
+    /// # Ok(()) });
+    /// ```
     pub fn start_all_to_all<T, I, O>(&self, x: I, out: O) -> Result<Work<(I::Buffer, O::Buffer)>>
     where
         T: Element,
@@ -162,7 +207,16 @@ impl Communicator {
         })
     }
 
-    /// Starts a [`send`](Self::send).
+    /// Starts a [`send`](Self::send). Ranks that all send before they receive need this form.
+    ///
+    #[doc = on_ranks!(3)]
+    /// let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
+    /// let sending = comm.start_send([comm.rank() as u64], next, 0)?;
+    /// let (x, sender) = comm.start_recv([0_u64], previous, 0)?.wait()?;
+    /// sending.wait()?;
+    /// assert_eq!((x, sender), ([previous as u64], previous));
+    /// # Ok(()) });
+    /// ```
     pub fn start_send<B>(&self, x: B, dst: usize, tag: u64) -> Result<Work<B>>
     where
         B: Buffer + Send + 'static,
@@ -178,9 +232,9 @@ impl Communicator {
         tag: u64,
     ) -> Result<Work<(B, usize)>> {
         let src = src.into();
-        let work =
+        let Work { pending, bools, .. } =
             self.start(dtype_of::<B>(), x, |x| Call::Recv { data: x.writable(), src, tag })?;
-        Ok(Work { pending: work.pending, unpack: |keep, sender| (unpack(keep), sender) })
+        Ok(Work { pending, bools, unpack: |keep, sender| (unpack(keep), sender) })
     }
 
     fn start<T: Send + 'static>(
@@ -192,8 +246,9 @@ impl Communicator {
         // In a `Vec`, an array keeps its address and its spans stay valid when the owner moves.
         let mut buffers = vec![buffers];
         let call = call(&mut buffers[0]);
+        let bools = Bools::written_by(dtype, &call);
         let pending = self.group().start(dtype, call, Box::new(buffers))?;
-        Ok(Work { pending, unpack: |keep, _| unpack(keep) })
+        Ok(Work { pending, bools, unpack: |keep, _| unpack(keep) })
     }
 }
 

@@ -36,6 +36,7 @@ fn ranks_that_differ_all_get_both_calls() {
             for len in [1000, odd_len] {
                 assert!(error.to_string().contains(&format!("{len} float32 values")), "{error}");
             }
+            assert_eq!(format!("{error:?}"), format!("Mismatch: {error}"));
             assert_eq!(comm.barrier(), Err(error));
         });
     }
