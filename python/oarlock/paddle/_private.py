@@ -1,0 +1,183 @@
+"""Every private name of Paddle's that the adapter uses.
+
+Paddle has no way to add a backend, so the adapter replaces parts of it. This is the file to read
+against a new release. `check` finds a name that is gone before anything is changed.
+"""
+
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+TESTED_VERSION = "3.3.1"
+
+_required: list["Name"] = []
+
+
+class Name:
+    """An attribute of one of Paddle's modules, or of something in it."""
+
+    def __init__(self, module: str, path: str, *, required: bool = True) -> None:
+        self._module = f"paddle.{module}"
+        *self._owners, self._attribute = path.split(".")
+        if required:
+            _required.append(self)
+
+    def __str__(self) -> str:
+        return ".".join([self._module, *self._owners, self._attribute])
+
+    def exists(self) -> bool:
+        try:
+            self.get()
+        except (ImportError, AttributeError):
+            return False
+        return True
+
+    def get(self) -> Any:
+        return getattr(self._owner(), self._attribute)
+
+    def set(self, value: object) -> None:
+        setattr(self._owner(), self._attribute, value)
+
+    def _owner(self) -> object:
+        return functools.reduce(getattr, self._owners, importlib.import_module(self._module))
+
+
+def check() -> None:
+    if missing := [str(name) for name in _required if not name.exists()]:
+        raise ImportError(
+            f"oarlock needs {', '.join(missing)}, which PaddlePaddle {paddle.__version__} lacks. "
+            f"Version {TESTED_VERSION} for Linux works: pip install paddlepaddle=={TESTED_VERSION}"
+        )
+
+
+# Paddle's records of its groups.
+GROUP_CLASS = Name("distributed.communication.group", "Group")
+GROUPS = Name("distributed.communication.group", "_GroupManager.group_map_by_id")
+GROUPS_BY_ID = Name("distributed.collective", "_group_map")
+GROUPS_BY_NAME = Name("distributed.collective", "_group_map_by_name")
+GROUP_BACKENDS = Name("distributed.collective", "_group_map_backend")
+DEFAULT_BACKEND = Name("distributed.collective", "_default_backend")
+DEFAULT_GROUP_NAME = Name("distributed.collective", "_default_group_name")
+PARALLEL_CONTEXT = Name("distributed.parallel_helper", "__parallel_ctx__clz__")
+FLEET_GROUPS = Name("distributed.fleet.base.topology", "_HYBRID_PARALLEL_GROUP")
+NEW_PROCESS_GROUP = Name("distributed.collective", "_new_process_group_impl")
+OPEN_STORE = Name("base.core", "create_or_get_global_tcp_store")
+DEFAULT_DEVICE_ID = Name("distributed", "ParallelEnv._device_id", required=False)
+CACHED_ENVIRONMENTS = [
+    Name("distributed.collective", "_global_env"),
+    Name("distributed.parallel", "_global_parallel_env"),
+]
+
+# Collectives.
+REDUCE_OP = Name("base.core", "ReduceOp")
+NCCL_VERSION = Name("base.core", "nccl_version", required=False)
+CAN_AVERAGE = Name("distributed.communication.reduce", "is_avg_reduce_op_supported")
+WAIT_FOR_TENSOR = Name("distributed.communication.group", "_sync_calc_stream")
+WAIT_FOR_GROUP = Name("distributed.communication.group", "_sync_comm_stream")
+
+# DataParallel.
+REDUCER = Name("base.core", "EagerReducer")
+RUN_BACKWARD = Name("base.core", "eager.run_backward")
+_VARIABLE_TYPE = Name("base.core", "VarDesc.VarType")
+
+# Tensor parallelism.
+IDENTITY = [Name("_C_ops", "c_identity"), Name("_legacy_C_ops", "c_identity")]
+CONCAT = Name("_C_ops", "c_concat")
+SPLIT = Name("distributed.fleet.layers.mpu.mp_ops", "c_split_eager")
+CROSS_ENTROPY = Name("_C_ops", "c_softmax_with_cross_entropy")
+BROADCAST_INPUTS = [
+    Name("distributed.fleet.meta_parallel.tensor_parallel", "broadcast_input_data"),
+    Name("distributed.fleet.utils.hybrid_parallel_util", "broadcast_input_data"),
+]
+
+
+def _operators(*names: str) -> list[Name]:
+    return [
+        Name(module, name + in_place, required=False)
+        for name in names
+        for module in ("_C_ops", "_legacy_C_ops")
+        for in_place in ("", "_")
+    ]
+
+
+# What communicates from C++, by ring id, where no process group of Python's can be reached.
+BATCH_NORM_OPERATORS = _operators("sync_batch_norm")
+MARGIN_OPERATORS = _operators("margin_cross_entropy")
+MULTI_LABEL_OPERATORS = _operators("c_softmax_with_multi_label_cross_entropy")
+EXPERT_OPERATORS = _operators("global_scatter", "global_gather")
+COLLECTIVE_OPERATORS = _operators(
+    *("all_gather", "all_reduce", "all_to_all", "barrier", "broadcast", "reduce", "reduce_scatter"),
+    *("c_allreduce_sum", "c_scatter", "c_split", "dist_concat", "mp_allreduce_sum"),
+    *("p_recv", "p_recv_array", "p_send", "p_send_array", "recv_v2", "send_v2"),
+    *("partial_allgather", "partial_recv", "partial_send"),
+)
+SAMPLE_CLASS_CENTERS = Name("_C_ops", "class_center_sample")
+MAKE_MESH = Name("distributed", "ProcessMesh.__init__")
+_MESH_CONTEXT = Name(
+    "distributed.auto_parallel.static.dist_context", "get_default_distributed_context"
+)
+
+# What the functions below call.
+for _method in (
+    "_copy_gradient_from",
+    "_get_tensor_from_selected_rows",
+    "_is_shared_buffer_with",
+    "_register_backward_hook",
+    "_share_underline_tensor_to",
+    "_unset_fake_empty",
+    "get_selected_rows",
+):
+    Name("base.core", f"eager.Tensor.{_method}")
+Name("base.core", "DenseTensor._share_data_with")
+
+
+def set_process_group(group: Any, process_group: object) -> None:
+    group._pg = process_group
+
+
+def has_mesh() -> bool:
+    return bool(_MESH_CONTEXT.get()().process_meshes)
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    return bool(first._is_shared_buffer_with(second))
+
+
+def replace_memory(tensor: Tensor, source: Tensor) -> None:
+    """Makes `tensor` stand for the values of `source`, and leaves what it stood for alone."""
+    source._share_underline_tensor_to(tensor)
+
+
+def after_accumulation(parameter: Tensor, hook: object) -> None:
+    """The public hook runs earlier, and sees only the part that is about to be added."""
+    parameter._register_backward_hook(hook)
+
+
+def set_gradient(parameter: Tensor, gradient: Tensor) -> None:
+    """With no copy, which assigning to `grad` would make."""
+    parameter._copy_gradient_from(gradient)
+    accumulate_in_place(parameter)
+
+
+def accumulate_in_place(parameter: Tensor) -> None:
+    """After `clear_grad`, Paddle would otherwise drop the gradient's memory for the new one's."""
+    parameter._unset_fake_empty()
+
+
+def sparse_values(gradient: Tensor) -> Tensor:
+    return gradient._get_tensor_from_selected_rows()
+
+
+def set_sparse_gradient(parameter: Tensor, rows: Sequence[int], values: Tensor) -> None:
+    types = _VARIABLE_TYPE.get()
+    gradient = Tensor(types.FP32, [], "", types.SELECTED_ROWS, False)
+    content = gradient.get_selected_rows()
+    content.set_height(parameter.shape[0])
+    content.set_rows(rows)
+    content.get_tensor()._share_data_with(values.get_tensor())
+    parameter.grad = gradient
+    accumulate_in_place(parameter)

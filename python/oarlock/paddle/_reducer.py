@@ -1,0 +1,169 @@
+"""Averages the gradients of a `DataParallel`, whose own reducer takes only a group made in C++.
+
+A bucket starts when it has all its gradients and the one before it has started, so every rank
+starts them in one order. What has not started when the backward pass ends starts then, with zeros
+for gradients that never came. That is why unused parameters need no search of the graph.
+"""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+import oarlock
+from oarlock.paddle import _backward, _private, _sparse
+from oarlock.paddle._bucket import Bucket
+from oarlock.paddle._process_group import ProcessGroup
+
+# What a rank tells the others of each gradient. The highest counts.
+_ABSENT, _PRESENT, _LATE = range(3)
+
+_orders = itertools.count()
+# Those whose next backward pass averages. This keeps them alive until then, which hooks do not.
+_armed: set["Reducer"] = set()
+
+
+def install() -> None:
+    _private.REDUCER.set(functools.partial(_new_reducer, _private.REDUCER.get()))
+
+
+def _new_reducer(
+    paddles_own: Callable[..., object],
+    parameters: list[Tensor],
+    groups: list[list[int]],
+    is_sparse: list[bool],
+    process_group: object,
+    size_limits: list[int],
+    find_unused: bool,
+) -> object:
+    if process_group is None:
+        raise ValueError("DataParallel needs a group of two or more ranks, with this one in it")
+    if not isinstance(process_group, ProcessGroup):
+        return paddles_own(parameters, groups, is_sparse, process_group, size_limits, find_unused)
+    dense = [[parameters[i] for i in group] for group in groups if not is_sparse[group[0]]]
+    sparse = list(itertools.compress(parameters, is_sparse))
+    return Reducer(process_group, dense, sparse, find_unused)
+
+
+class Reducer:
+    def __init__(
+        self,
+        process_group: ProcessGroup,
+        dense: Sequence[Sequence[Tensor]],
+        sparse: Sequence[Tensor],
+        find_unused: bool,
+    ) -> None:
+        self.order = next(_orders)
+        # When a bucket starts may differ between ranks, so no other call may share their order.
+        self._group = process_group.twin()
+        self._comm = self._group.comm
+        self._buckets = [Bucket(parameters, self._comm) for parameters in dense]
+        self._slots = [slot for bucket in self._buckets for slot in bucket.slots]
+        self._sparse = sparse
+        self._find_unused = find_unused
+        self._reset()
+
+        self._hook = functools.partial(_notify, weakref.ref(self))
+        for index, bucket in enumerate(self._buckets):
+            for slot in bucket.slots:
+                _private.after_accumulation(
+                    slot.parameter, functools.partial(self._hook, index, id(slot))
+                )
+        for parameter in sparse:
+            _private.after_accumulation(parameter, self._hook)
+
+    def prepare_for_backward(self, outputs: Sequence[Tensor]) -> None:
+        """Paddle calls this after each forward pass, unless under `no_sync`."""
+        _armed.add(self)
+        for slot in self._slots:
+            _private.accumulate_in_place(slot.parameter)
+        if self._find_unused:
+            # A rank whose pass reaches no parameter at all must still take part.
+            hook = self._hook
+            for output in outputs:
+                if not output.stop_gradient:
+                    output.register_hook(lambda _: hook())
+
+    def arrive(self, index: int, slot_id: int) -> None:
+        if index < len(self._started):
+            self._late.add(slot_id)
+            return
+        self._awaited[index].discard(slot_id)
+        # Nothing is left to overlap the last one, and a blocking call wakes no other thread.
+        while len(self._started) < len(self._buckets) - 1 and not self._awaited[len(self._started)]:
+            self._start_next()
+
+    def finish(self) -> None:
+        while len(self._started) < len(self._buckets) - 1:
+            self._start_next()
+        if self._buckets:
+            self._comm.all_reduce(_filled(self._buckets[-1]), "avg")
+        for work in self._started:
+            work.wait()
+        self._compare_gradients()
+        with paddle.no_grad():
+            for parameter in self._sparse:
+                _sparse.average(self._comm, parameter)
+        self._reset()
+
+    def abandon(self) -> None:
+        """After a pass that failed halfway, the next bucket would meet another on other ranks."""
+        if self._started:
+            self._comm.abort()
+        self._reset()
+
+    def _reset(self) -> None:
+        _armed.discard(self)
+        self._awaited = [set(map(id, bucket.slots)) for bucket in self._buckets]
+        self._started: list[oarlock.Work] = []
+        self._late: set[int] = set()
+
+    def _start_next(self) -> None:
+        values = _filled(self._buckets[len(self._started)])
+        self._started.append(self._comm.all_reduce(values, "avg", wait=False))
+
+    def _compare_gradients(self) -> None:
+        """A parameter that no rank has a gradient for gets none, so that optimizers skip it."""
+        mine = [
+            _LATE
+            if id(slot) in self._late
+            else _ABSENT
+            if slot.parameter.grad is None
+            else _PRESENT
+            for slot in self._slots
+        ]
+        highest = np.array(mine, np.uint8)
+        self._comm.all_reduce(highest, "max")
+        for slot, own, anyones in zip(self._slots, mine, highest.tolist(), strict=True):
+            if anyones == _LATE:
+                self._reset()
+                raise RuntimeError(
+                    f"{slot.parameter.name} got a second gradient after its first was sent, as a "
+                    "parameter shared across `recompute` does: pass use_reentrant=False to that"
+                )
+            if own == _ABSENT and anyones == _PRESENT:
+                slot.become_gradient()
+
+
+def _filled(bucket: Bucket) -> Any:
+    for slot in bucket.slots:
+        slot.fill()
+    return bucket.values
+
+
+def _notify(owner: weakref.ref[Reducer], index: int | None = None, slot_id: int = 0) -> None:
+    """The hook. Paddle never frees one, and can't pass on what it raises."""
+    reducer, this_pass = owner(), _backward.running()
+    if reducer is None or reducer not in _armed or this_pass is None or this_pass.deferred:
+        return
+    try:
+        this_pass.participants.add(reducer)
+        if index is not None:
+            reducer.arrive(index, slot_id)
+    except BaseException as error:
+        this_pass.deferred = error
