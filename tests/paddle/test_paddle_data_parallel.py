@@ -27,6 +27,7 @@ class Layers(nn.Layer):
         super().__init__()
         self.layers = nn.LayerList(nn.Linear(WIDTH, WIDTH) for _ in range(4))
         self.gain = self.create_parameter([], default_initializer=nn.initializer.Constant(1))
+        self.empty = self.create_parameter([0, 3])
         self.turned = self.create_parameter([WIDTH, WIDTH])
 
     def forward(self, x, route=(0, 1, 2, 3), call=lambda layer, x: layer(x)):
@@ -47,6 +48,14 @@ def pair(rank, make=Layers, **options):
     alone = make()
     paddle.seed(rank)
     return paddle.DataParallel(make(), **options), alone
+
+
+def assert_same_gradients(model, alone):
+    for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
+        if theirs.grad is None:
+            assert ours.grad is None
+        else:
+            assert_close(ours.grad, theirs.grad)
 
 
 def momentum(model):
@@ -90,8 +99,7 @@ def test_no_sync_keeps_gradients_local_until_the_next_pass(rank):
     with model.no_sync():
         loss(model, 0, rank).backward()
     loss(alone, 0, rank).backward()
-    for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
-        assert_close(ours.grad, theirs.grad)
+    assert_same_gradients(model, alone)
 
 
 @pytest.mark.parametrize("find_unused", [True, False])
@@ -223,8 +231,7 @@ def test_two_models_in_one_pass_in_an_order_that_differs_between_ranks(rank):
     chained([model for model, _ in pairs], rank).backward()
     (sum(chained([alone for _, alone in pairs], r) for r in range(2)) / 2).backward()
     for model, alone in pairs:
-        for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
-            assert_close(ours.grad, theirs.grad)
+        assert_same_gradients(model, alone)
 
 
 @on_ranks(2)
@@ -242,13 +249,13 @@ def test_a_dropped_wrapper_ends_its_pass_and_is_freed(rank):
 
 @on_ranks(3)
 def test_on_a_group_of_some_ranks(rank):
-    group, paddle_model = dist.new_group([0, 2]), Layers()
+    group, inner = dist.new_group([0, 2]), Layers()
     if rank == 1:
         with pytest.raises(ValueError, match="with this one in it"):
-            paddle.DataParallel(paddle_model, group=group)
+            paddle.DataParallel(inner, group=group)
         return
-    model = paddle.DataParallel(paddle_model, group=group)
-    alone = copy.deepcopy(paddle_model)
+    model = paddle.DataParallel(inner, group=group)
+    alone = copy.deepcopy(inner)
     loss(model, 0, rank).backward()
     (sum(loss(alone, 0, r) for r in (0, 2)) / 2).backward()
-    assert_close(paddle_model.turned.grad, alone.turned.grad)
+    assert_close(inner.turned.grad, alone.turned.grad)

@@ -1,6 +1,5 @@
 """Fleet's kinds of parallelism, each held to one process."""
 
-import paddle.distributed as dist
 import paddle.nn.functional as F
 import pytest
 from paddle.distributed import fleet
@@ -80,8 +79,12 @@ def test_data_parallel_and_sharded_optimizer(rank, degree):
 
 
 class Residual(nn.Sequential):
+    def __init__(self, *layers):
+        super().__init__(*layers)
+        self.turned = self.create_parameter([WIDTH, WIDTH])  # Its gradient is strided.
+
     def forward(self, x):
-        return super().forward(x) + x
+        return super().forward(x) + x @ self.turned.T
 
 
 def split_language_model():
@@ -198,6 +201,5 @@ def test_pipeline(ranks_per_stage):
             model.train_batch([x, target], ours)
             step(theirs, F.mse_loss(alone(x), target))
         assert_same_weights(model, stage)
-        dist.barrier()
 
     run_ranks(2 * ranks_per_stage, body)

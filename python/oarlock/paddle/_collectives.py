@@ -1,14 +1,16 @@
 """The calls of `paddle.distributed` that a process group alone does not make right on a CPU."""
 
+import functools
 import pickle
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import paddle.distributed as dist
-from paddle import Tensor
 
 from oarlock.paddle import _private
 from oarlock.paddle._process_group import ProcessGroup
+from paddle import Tensor
 
 # Paddle passes AVG on only to an NCCL this new. Otherwise it scales the caller's input, and sums.
 _NCCL_THAT_AVERAGES = 21000
@@ -20,6 +22,8 @@ def install() -> None:
     _private.CAN_AVERAGE.set(lambda: True)
     _private.WAIT_FOR_TENSOR.set(_wait_for_tensor)
     _private.WAIT_FOR_GROUP.set(_wait_for_group)
+    paddles_own = _private.FUSED_ALL_REDUCE.get()
+    _private.FUSED_ALL_REDUCE.set(functools.partial(_fused_all_reduce, paddles_own))
     dist.scatter_object_list = scatter_object_list
 
 
@@ -35,6 +39,18 @@ def _wait_for_group(tensor: Tensor, ring_id: int = 0) -> None:
     if isinstance(process_group, ProcessGroup):
         process_group.collectives.wait()
     _wait_for_tensor(tensor)
+
+
+def _fused_all_reduce(
+    paddles_own: Callable[..., None], given: Iterable[Tensor], *args: object
+) -> None:
+    """Fleet's ignores strides, and so scrambles the gradient of a weight that is used as `w.T`."""
+    parameters = list(given)
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is not None and gradient.is_dense() and not gradient.is_contiguous():
+            _private.set_gradient(parameter, gradient.detach().contiguous())
+    paddles_own(parameters, *args)
 
 
 def scatter_object_list(

@@ -78,6 +78,9 @@ NCCL_VERSION = Name("base.core", "nccl_version", required=False)
 CAN_AVERAGE = Name("distributed.communication.reduce", "is_avg_reduce_op_supported")
 WAIT_FOR_TENSOR = Name("distributed.communication.group", "_sync_calc_stream")
 WAIT_FOR_GROUP = Name("distributed.communication.group", "_sync_comm_stream")
+FUSED_ALL_REDUCE = Name(
+    "distributed.fleet.utils.hybrid_parallel_util", "_apply_collective_grads_eager"
+)
 
 # DataParallel.
 REDUCER = Name("base.core", "EagerReducer")

@@ -9,16 +9,15 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
-import paddle
-from paddle import Tensor
 
 import oarlock
+import paddle
 from oarlock.paddle import _backward, _private, _sparse
 from oarlock.paddle._bucket import Bucket
 from oarlock.paddle._process_group import ProcessGroup
+from paddle import Tensor
 
 # What a rank tells the others of each gradient. The highest counts.
 _ABSENT, _PRESENT, _LATE = range(3)
@@ -45,9 +44,13 @@ def _new_reducer(
         raise ValueError("DataParallel needs a group of two or more ranks, with this one in it")
     if not isinstance(process_group, ProcessGroup):
         return paddles_own(parameters, groups, is_sparse, process_group, size_limits, find_unused)
-    dense = [[parameters[i] for i in group] for group in groups if not is_sparse[group[0]]]
+    # An empty parameter has nothing to average, and Paddle can make no view for it.
+    dense = [
+        [parameters[i] for i in group if not is_sparse[i] and 0 not in parameters[i].shape]
+        for group in groups
+    ]
     sparse = list(itertools.compress(parameters, is_sparse))
-    return Reducer(process_group, dense, sparse, find_unused)
+    return Reducer(process_group, list(filter(None, dense)), sparse, find_unused)
 
 
 class Reducer:
@@ -150,7 +153,7 @@ class Reducer:
                 slot.become_gradient()
 
 
-def _filled(bucket: Bucket) -> Any:
+def _filled(bucket: Bucket) -> Tensor:
     for slot in bucket.slots:
         slot.fill()
     return bucket.values
