@@ -25,7 +25,7 @@ def test_with_no_launcher_a_process_is_a_group_of_one(spawn):
 def test_settings_come_from_the_environment(spawn, port, address, launcher):
     meeting = {
         "oarlock": {"OARLOCK_ADDRESS": address},
-        "torchrun": {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port - 123},
+        "torchrun": {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port - 122},
     }[launcher]
     settings = {"WORLD_SIZE": 2, "OARLOCK_TRANSPORT": "tcp", "OARLOCK_TIMEOUT": 77.5, **meeting}
     job = Job(spawn(1, RANK=1, **settings) + spawn(1))

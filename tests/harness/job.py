@@ -23,7 +23,10 @@ from harness import here
 
 # Long enough for a busy machine. Only a failing test waits it out.
 PATIENCE_S = 60
-LAUNCHER_PREFIXES = ("OARLOCK_", "RANK", "WORLD_SIZE", "MASTER_", "LOCAL_", "TORCHELASTIC_")
+LAUNCHER_PREFIXES = (
+    *("OARLOCK_", "RANK", "WORLD_SIZE", "MASTER_", "LOCAL_", "TORCHELASTIC_"),
+    *("PADDLE_", "OMPI_COMM_", "PMIX_", "PMI_", "MPI_LOCAL", "SLURM"),
+)
 # Whether ranks use the mechanisms of macOS, which Linux can be told to.
 IS_PORTABLE = sys.platform == "darwin" or os.environ.get("OARLOCK_PORTABLE") == "1"
 # Whether this is the emulated machine of tests/rdma, which has four RDMA devices and is very slow.
@@ -57,8 +60,8 @@ def free_port():
             return port
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_S / 2
+def eventually(condition, patience_s=PATIENCE_S / 2):
+    deadline = time.monotonic() + patience_s
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)

@@ -16,7 +16,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "oarlock", version)]
 enum Command {
-    /// Start the ranks of a job on this machine
+    /// Start a job's ranks on this machine
     Run(run::Options),
     /// Time a collective, and check its results
     Bench(bench::Options),
@@ -52,8 +52,8 @@ fn say(message: &str) {
     let _ = io::stderr().write_all(format!("oarlock: {message}\n").as_bytes());
 }
 
-fn parse_ranks(text: &str) -> Result<usize, &'static str> {
-    text.parse().ok().filter(|&ranks| ranks > 0).ok_or("give a whole number of ranks, at least 1")
+fn parse_count(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|&count| count > 0).ok_or("give a whole number, at least 1")
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {

@@ -1,7 +1,7 @@
 //! Starting, placing and ending processes.
 
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::{mem, ptr};
@@ -182,6 +182,20 @@ pub fn first_readable<const N: usize>(pipes: [BorrowedFd<'_>; N]) -> io::Result<
         }
     }
     Ok(polled.iter().position(|pipe| pipe.revents != 0).unwrap_or(0))
+}
+
+/// The process at the other end of an inherited local socket, if the descriptor is one.
+pub fn socket_peer(descriptor: RawFd) -> Option<u32> {
+    #[cfg(target_os = "linux")]
+    let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
+    #[cfg(target_os = "macos")]
+    let (level, option) = (libc::SOL_LOCAL, libc::LOCAL_PEERPID);
+    // Linux's answer starts with the process id, and is cut to fit.
+    let (mut pid, mut len) = (0_u32, size_of::<u32>() as libc::socklen_t);
+    // SAFETY: the call fills in at most `len` bytes, and changes no descriptor, whoever owns it.
+    let status =
+        unsafe { libc::getsockopt(descriptor, level, option, (&raw mut pid).cast(), &mut len) };
+    (status == 0 && pid != 0).then_some(pid)
 }
 
 /// The most memory that this process has had resident, in bytes.

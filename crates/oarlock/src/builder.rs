@@ -120,11 +120,15 @@ impl Builder {
     /// Waits for all ranks, which may start in any order, and returns their communicator.
     pub fn join(self) -> Result<Communicator> {
         let settings = Settings::resolve(&self)?;
+        self.join_with(&settings)
+    }
+
+    pub(crate) fn join_with(self, settings: &Settings) -> Result<Communicator> {
         if let Some(level) = settings.log {
             log::set_level(level);
         }
         log::debug(format_args!("rank {} is joining with {settings}", settings.rank));
-        let world = Communicator::new(Group::join(self, &settings)?);
+        let world = Communicator::new(Group::join(self, settings)?);
         if let Some(folder) = &settings.trace {
             trace::start(world.group(), folder)?;
         }

@@ -11,8 +11,9 @@ pub use oarlock_sys::Span;
 
 pub use crate::call::{Call, Parts};
 pub use crate::group::{Keep, Pending};
-use crate::join::{network, rdma};
+use crate::join::{network, rdma, tenancy};
 pub use crate::log::{LogRecord, divert_logs};
+pub use crate::settings::Address;
 use crate::settings::{self, Settings};
 use crate::{Builder, Communicator, Result, Shared, Transport};
 
@@ -73,7 +74,18 @@ pub fn numbers(ranks: &[usize]) -> String {
 
 /// The rank and the size that the launcher gives.
 pub fn rank_and_size() -> Result<(usize, usize)> {
-    settings::rank_and_size(&Builder::default())
+    settings::rank_and_size(None, None)
+}
+
+/// Joins the launchers of a job's hosts, and then leaves the address to their ranks. Of the user's
+/// settings, those for tensors are the ranks' alone.
+pub fn join_launchers(rank: usize, size: usize, address: &Address) -> Result<Communicator> {
+    let builder = Builder::default().rank(rank).size(size).address(address.to_string());
+    let builder = builder.transport(Transport::Tcp);
+    let settings = Settings { trace: None, is_local: false, ..Settings::resolve(&builder)? };
+    let launchers = builder.join_with(&settings)?;
+    tenancy::vacate(address.port);
+    Ok(launchers)
 }
 
 /// The names of the variables that oarlock reads.
@@ -117,7 +129,8 @@ fn read_alone(name: &str) -> Result<Settings> {
 mod tests {
     #[test]
     fn every_variable_that_is_read_is_listed() {
-        let texts = include_str!("settings.rs").split('"');
+        let texts = concat!(include_str!("settings/mod.rs"), include_str!("settings/address.rs"))
+            .split('"');
         for name in texts.filter(|text| text.starts_with("OARLOCK_") && !text.contains(' ')) {
             assert!(super::variables().any(|it| it == name), "add {name} to VARIABLES");
         }

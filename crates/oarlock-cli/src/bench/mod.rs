@@ -28,7 +28,7 @@ pub struct Options {
     collective: Collective,
 
     /// Start this many ranks here. Without it, be one rank under any launcher
-    #[arg(short = 'n', long, value_parser = crate::parse_ranks)]
+    #[arg(short = 'n', long, value_parser = crate::parse_count)]
     ranks: Option<usize>,
 
     /// Bytes in a rank's larger buffer; K, M and G are powers of 1024
@@ -81,6 +81,7 @@ pub fn main(options: &Options, mut command_line: Vec<OsString>) -> Result<()> {
             let grace = Duration::from_secs(1);
             run::main(run::Options {
                 ranks,
+                cluster: None,
                 grace,
                 keep_going: false,
                 no_label: true,

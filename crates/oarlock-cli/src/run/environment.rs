@@ -3,27 +3,41 @@
 use std::net::{Ipv4Addr, TcpListener};
 use std::{env, io, thread};
 
+use super::nodes::{Cluster, Nodes};
 use crate::failure::{Failure, Result};
 
 const HOST: Ipv4Addr = Ipv4Addr::LOCALHOST;
 
-/// The variables that all ranks share.
-pub struct Environment(Vec<(&'static str, String)>);
+pub struct Environment {
+    /// The same for all ranks here.
+    variables: Vec<(&'static str, String)>,
+    first_rank: usize,
+}
 
 impl Environment {
-    pub fn new(ranks: usize) -> Result<Environment> {
-        let [store_port, meeting_port] =
-            free_ports().map_err(Failure::to("find a free port on the loopback interface"))?;
-        let cpus = thread::available_parallelism().map_or(1, usize::from);
+    pub fn new(nodes: &Nodes, cluster: Option<&Cluster>) -> Result<Environment> {
+        let ranks = nodes.local_ranks.len();
+        let (host, port, meeting) = match cluster {
+            // With no address of their own, the ranks meet where they would under torchrun.
+            Some(Cluster { address, .. }) => (address.host.clone(), address.port, String::new()),
+            None => {
+                let [store_port, meeting_port] = free_ports()
+                    .map_err(Failure::to("find a free port on the loopback interface"))?;
+                (HOST.to_string(), store_port, format!("{HOST}:{meeting_port}"))
+            }
+        };
         let mut variables = vec![
-            ("WORLD_SIZE", ranks.to_string()),
+            ("WORLD_SIZE", nodes.size.to_string()),
             ("LOCAL_WORLD_SIZE", ranks.to_string()),
-            ("MASTER_ADDR", HOST.to_string()),
-            ("MASTER_PORT", store_port.to_string()),
-            ("OARLOCK_ADDRESS", format!("{HOST}:{meeting_port}")),
+            ("GROUP_RANK", cluster.map_or(0, |it| it.node_rank).to_string()),
+            ("GROUP_WORLD_SIZE", cluster.map_or(1, |it| it.nodes).to_string()),
+            ("MASTER_ADDR", host),
+            ("MASTER_PORT", port.to_string()),
+            ("OARLOCK_ADDRESS", meeting),
         ];
+        let cpus = thread::available_parallelism().map_or(1, usize::from);
         let defaults = [
-            ("OARLOCK_SECRET", secret()?),
+            ("OARLOCK_SECRET", nodes.secret.iter().map(|byte| format!("{byte:02x}")).collect()),
             // Otherwise every rank starts a thread for every CPU.
             ("OMP_NUM_THREADS", (cpus / ranks).max(1).to_string()),
             // Python holds back what it writes to a pipe, and loses it in a crash.
@@ -31,12 +45,13 @@ impl Environment {
         ];
         let unset = |name| env::var_os(name).is_none_or(|value| value.is_empty());
         variables.extend(defaults.into_iter().filter(|&(name, _)| unset(name)));
-        Ok(Environment(variables))
+        Ok(Environment { variables, first_rank: nodes.local_ranks.start })
     }
 
     /// All the variables of one rank.
     pub fn of(&self, rank: usize) -> impl Iterator<Item = (&'static str, String)> {
-        self.0.iter().cloned().chain(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
+        let own = [("RANK", rank), ("LOCAL_RANK", rank - self.first_rank)];
+        self.variables.iter().cloned().chain(own.map(|(name, value)| (name, value.to_string())))
     }
 }
 
@@ -44,10 +59,4 @@ fn free_ports() -> io::Result<[u16; 2]> {
     // Both are held at once, so that they differ.
     let (first, second) = (TcpListener::bind((HOST, 0))?, TcpListener::bind((HOST, 0))?);
     Ok([first.local_addr()?.port(), second.local_addr()?.port()])
-}
-
-fn secret() -> Result<String> {
-    let mut bytes = [0; 32];
-    getrandom::fill(&mut bytes).map_err(Failure::to("make a secret for the job"))?;
-    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
 }

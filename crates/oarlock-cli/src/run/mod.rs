@@ -1,6 +1,7 @@
 //! `oarlock run`: starts the ranks of a job on this machine, and sees them to their end.
 
 mod environment;
+mod nodes;
 mod output;
 mod supervisor;
 
@@ -13,6 +14,7 @@ use oarlock_sys::machine;
 use oarlock_sys::process::Family;
 
 use self::environment::Environment;
+use self::nodes::{Cluster, Nodes};
 use self::output::{Relay, Stream};
 use self::supervisor::Inbox;
 use crate::failure::{Failure, Result};
@@ -22,9 +24,12 @@ const SPARE_DESCRIPTORS: usize = 64;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// How many ranks to start
-    #[arg(short = 'n', long, value_parser = crate::parse_ranks)]
+    /// How many ranks to start on this machine
+    #[arg(short = 'n', long, value_parser = crate::parse_count)]
     pub ranks: usize,
+
+    #[command(flatten)]
+    pub cluster: Option<Cluster>,
 
     /// How long ranks may take to exit once told to, before they are killed
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = crate::parse_seconds)]
@@ -45,19 +50,21 @@ pub struct Options {
 
 pub fn main(options: Options) -> Result<()> {
     machine::allow_descriptors(options.ranks.saturating_mul(2).saturating_add(SPARE_DESCRIPTORS));
-    let environment = Environment::new(options.ranks)?;
+    // Before the signals are taken over, so that Ctrl-C ends the wait.
+    let mut nodes = Nodes::meet(&options)?;
+    let environment = Environment::new(&nodes, options.cluster.as_ref())?;
     let inbox = Inbox::open().map_err(Failure::to("handle signals"))?;
     // The family is dropped before the relay, which so passes on all that the ranks wrote.
-    let mut relay = Relay::new(options.ranks).map_err(Failure::to("open a pipe"))?;
+    let mut relay = Relay::new(nodes.size).map_err(Failure::to("open a pipe"))?;
     let mut family = Family::new().map_err(Failure::to("start /bin/sh to guard the job"))?;
 
     let mut pids = Vec::new();
-    for rank in 0..options.ranks {
+    for rank in nodes.local_ranks.clone() {
         let pid = command(&options, rank, &mut relay)
             .and_then(|mut command| family.spawn(command.envs(environment.of(rank))));
         pids.push(pid.map_err(|cause| not_started(&options, rank, &cause))?);
     }
-    supervisor::watch(&mut family, &pids, &inbox, &options)
+    supervisor::watch(&mut family, &pids, &mut nodes, &inbox, &options)
 }
 
 fn command(options: &Options, rank: usize, relay: &mut Relay) -> io::Result<Command> {

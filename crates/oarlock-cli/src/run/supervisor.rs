@@ -12,6 +12,7 @@ use signal_hook::iterator::{Handle, Signals};
 use signal_hook::low_level::signal_name;
 
 use super::Options;
+use super::nodes::Nodes;
 use crate::failure::{Failure, Result};
 use crate::say;
 
@@ -34,8 +35,15 @@ enum Phase {
     Killed,
 }
 
-/// Returns the first failure among the ranks, whose process ids are `pids`.
-pub fn watch(family: &mut Family, pids: &[u32], inbox: &Inbox, options: &Options) -> Result<()> {
+/// Returns the job's first failure. `pids` are the process ids of the ranks here.
+pub fn watch(
+    family: &mut Family,
+    pids: &[u32],
+    nodes: &mut Nodes,
+    inbox: &Inbox,
+    options: &Options,
+) -> Result<()> {
+    let first_rank = nodes.local_ranks.start;
     let Options { grace, keep_going, .. } = *options;
     let mut has_survivor = false;
     let mut running = pids.len();
@@ -43,11 +51,14 @@ pub fn watch(family: &mut Family, pids: &[u32], inbox: &Inbox, options: &Options
     let mut phase = Phase::Running;
     loop {
         let mut exits = family.reap();
+        // First, since a failure elsewhere makes the ranks here fail too.
+        outcome = outcome.and(nodes.check());
         running -= exits.len();
         has_survivor |= exits.iter().any(|(_, status)| status.success());
         exits.retain(|(_, status)| !status.success());
-        let rank_of =
-            |pid| pids.iter().position(|&known| known == pid).expect("a member is a rank");
+        let rank_of = |pid| {
+            first_rank + pids.iter().position(|&known| known == pid).expect("a member is a rank")
+        };
         for &(pid, status) in exits.iter().filter(|_| keep_going) {
             say(&format!("rank {} (pid {pid}) has failed: {}", rank_of(pid), fate(status).0));
         }
@@ -57,9 +68,13 @@ pub fn watch(family: &mut Family, pids: &[u32], inbox: &Inbox, options: &Options
             let ((fate, status), rank) = (fate(status), rank_of(pid));
             let message = format!("rank {rank} (pid {pid}) was the first to fail: {fate}");
             outcome = Err(Failure { message, status });
+            nodes.give_up();
         }
-        if running == 0 {
-            return if keep_going && has_survivor { Ok(()) } else { outcome };
+        match (running, &outcome, phase) {
+            (1.., ..) => {}
+            _ if keep_going && has_survivor => return Ok(()),
+            (0, Ok(()), Phase::Running) => return await_nodes(nodes, inbox),
+            _ => return outcome,
         }
 
         let now = Instant::now();
@@ -69,7 +84,7 @@ pub fn watch(family: &mut Family, pids: &[u32], inbox: &Inbox, options: &Options
             }
             Phase::Reporting(deadline) if now >= deadline => {
                 ask_to_exit(family, Signal::TERM);
-                say("a rank has failed, so the others are told to exit");
+                say("the job has failed, so its ranks are told to exit");
                 Phase::Exiting(now + grace)
             }
             Phase::Exiting(deadline) if now >= deadline => {
@@ -86,6 +101,19 @@ pub fn watch(family: &mut Family, pids: &[u32], inbox: &Inbox, options: &Options
         };
         if let Some(signal) = inbox.next(limit) {
             phase = pass_on(signal, family, phase, grace);
+        }
+    }
+}
+
+/// A job succeeds on all its machines or on none.
+fn await_nodes(nodes: &mut Nodes, inbox: &Inbox) -> Result<()> {
+    loop {
+        if let Some(outcome) = nodes.finish(TICK) {
+            return outcome;
+        }
+        if let Some(signal) = inbox.signals.try_iter().find(|signal| ENDING.contains(signal)) {
+            let message = "stopped waiting for the other nodes' ranks to end".into();
+            return Err(Failure { message, status: 128 + signal.as_raw() });
         }
     }
 }

@@ -13,7 +13,7 @@ pub(crate) mod fuzzing;
 mod meeting;
 pub(crate) mod network;
 pub(crate) mod rdma;
-mod tenancy;
+pub(crate) mod tenancy;
 mod venue;
 
 use std::collections::HashMap;

@@ -35,7 +35,7 @@ pub(super) fn was_in(job: &JobId) -> bool {
 }
 
 /// Frees a port that an earlier job of this process holds.
-pub(super) fn vacate(port: u16) {
+pub(crate) fn vacate(port: u16) {
     let is_there = |tenancy: &&Tenancy| tenancy.pid == process::id() && tenancy.port == port;
     let holders =
         Vec::from_iter(lock(&TENANCIES).iter().filter(is_there).map(|it| it.control.clone()));

@@ -49,7 +49,6 @@ impl<'a> Venue<'a> {
     }
 
     pub(super) fn credentials(&self) -> Credentials {
-        // A ticket names its meeting better than a launcher can: hosts may count restarts apart.
         let job = self.ticket.as_ref().map_or(self.settings.job_id.as_bytes(), |it| &it.nonce);
         Credentials::new(job, self.secret().as_bytes())
     }

@@ -1,23 +1,20 @@
 //! A job's settings: the builder's options, and the environment for the rest.
 
+mod address;
+mod launcher;
+mod slurm;
+mod variable;
+
 use std::env;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::call::RANKS_MAX;
+pub use self::address::Address;
+use self::launcher::Launcher;
+pub(crate) use self::launcher::rank_and_size;
+use self::variable::{parse, setting, variable};
 use crate::{Builder, Error, LogLevel, Result, Transport};
-
-/// How far from `MASTER_PORT`, which the launcher itself holds, the ranks meet.
-const PORT_OFFSET: u16 = 123;
-
-/// The variables in which launchers give the rank and the size. One may run under a later one.
-const LAUNCHERS: [[&str; 2]; 3] = [
-    ["RANK", "WORLD_SIZE"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
-    ["PMI_RANK", "PMI_SIZE"],
-];
-const SLURM: [&str; 2] = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"];
 
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const PEER_TIMEOUT: Duration = Duration::from_secs(4);
@@ -43,17 +40,12 @@ pub(crate) struct Settings {
     pub(crate) trace: Option<PathBuf>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Address {
-    pub(crate) host: String,
-    pub(crate) port: u16,
-}
-
 impl Settings {
     pub(crate) fn resolve(builder: &Builder) -> Result<Settings> {
-        let (rank, size) = rank_and_size(builder)?;
-        let address =
-            if size > 1 && builder.store.is_none() { Some(address(builder)?) } else { None };
+        let (rank, size) = rank_and_size(builder.rank, builder.size)?;
+        let meeting = (size > 1 && builder.store.is_none())
+            .then(|| address::resolve(builder.address.as_deref(), rank, size));
+        let (address, job_name) = meeting.transpose()?.unzip();
         let timeout = duration(builder.timeout, "OARLOCK_TIMEOUT", "timeout")?;
         let peer_timeout = duration(builder.peer_timeout, "OARLOCK_PEER_TIMEOUT", "peer timeout")?;
         let range = "a port, or a range such as 40000-40100";
@@ -63,12 +55,13 @@ impl Settings {
         }
         let transport = setting(builder.transport, "OARLOCK_TRANSPORT", Transport::NAMES, parse)?;
         let reproducible = setting(builder.reproducible, "OARLOCK_REPRODUCIBLE", "1 or 0", flag)?;
-        let job_id = ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"].map(variable);
+        // Not torchrun's count of restarts, on which its hosts may differ.
+        let job_id = [variable("TORCHELASTIC_RUN_ID"), job_name];
         Ok(Settings {
             rank,
             size,
             address,
-            is_local: variable("LOCAL_WORLD_SIZE").as_deref().and_then(parse) == Some(size),
+            is_local: Launcher::of_size(size).next().is_some_and(Launcher::is_local),
             job_id: job_id.map(Option::unwrap_or_default).join("/"),
             timeout: timeout.unwrap_or(TIMEOUT),
             peer_timeout: peer_timeout.unwrap_or(PEER_TIMEOUT),
@@ -134,95 +127,6 @@ fn trace_folder(builder: &Builder) -> Result<Option<PathBuf>> {
     }
 }
 
-pub(crate) fn rank_and_size(builder: &Builder) -> Result<(usize, usize)> {
-    let is_set = |names: &[&str; 2]| names.iter().any(|name| variable(name).is_some());
-    // A batch script has a rank too, but only `srun` sets this size.
-    let slurm = variable(SLURM[1]).map(|_| SLURM);
-    let [rank_name, size_name] =
-        LAUNCHERS.into_iter().find(is_set).or(slurm).unwrap_or(LAUNCHERS[0]);
-    let rank = setting(builder.rank, rank_name, "a whole number from 0", parse)?;
-    let size = setting(builder.size, size_name, "a whole number from 1", parse)?;
-    let why = match (rank, size) {
-        (None, None | Some(1)) => return Ok((0, 1)),
-        (_, Some(size)) if !(1..=RANKS_MAX).contains(&size) => {
-            format!("the size is {size}, but must be from 1 to {RANKS_MAX}")
-        }
-        (Some(rank), Some(size)) if rank < size => return Ok((rank, size)),
-        (Some(rank), Some(size)) => {
-            format!("rank {rank} is not in a job of size {size}: use 0 to {}", size - 1)
-        }
-        (Some(rank), None) => {
-            format!("the rank is {rank}, but no size is given: pass one, or set WORLD_SIZE")
-        }
-        (None, Some(size)) => {
-            format!("the size is {size}, but no rank is given: pass one, or set RANK")
-        }
-    };
-    Err(Error::argument(why))
-}
-
-fn address(builder: &Builder) -> Result<Address> {
-    const FORM: &str = "host:port, such as node0:29400 or [::1]:29400";
-    if let Some(text) = &builder.address {
-        let refuse = || Error::argument(format!("{text:?} is no address: use {FORM}"));
-        return Address::parse(text).ok_or_else(refuse);
-    }
-    if let Some(address) = setting(None, "OARLOCK_ADDRESS", FORM, Address::parse)? {
-        return Ok(address);
-    }
-    match (variable("MASTER_ADDR"), setting::<u16>(None, "MASTER_PORT", "a port", parse)?) {
-        (Some(host), Some(port)) => Ok(Address {
-            host: host.trim().trim_matches(['[', ']']).into(),
-            port: port.checked_add(PORT_OFFSET).unwrap_or_else(|| port - PORT_OFFSET),
-        }),
-        _ => Err(Error::argument(
-            "the ranks have nowhere to meet: pass an address, set OARLOCK_ADDRESS to host:port, or \
-             use a launcher such as `oarlock run` or torchrun",
-        )),
-    }
-}
-
-impl Address {
-    fn parse(text: &str) -> Option<Address> {
-        let (host, port) = text.trim().rsplit_once(':')?;
-        let host = match host.strip_prefix('[') {
-            Some(bracketed) => bracketed.strip_suffix(']')?,
-            None if host.contains([':', '/', ' ']) => return None,
-            None => host,
-        };
-        let port = port.parse().ok().filter(|&port| port != 0 && !host.is_empty())?;
-        Some(Address { host: host.into(), port })
-    }
-}
-
-impl std::fmt::Display for Address {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Address { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
-    }
-}
-
-/// The option if it was given, or else the variable if it is set.
-fn setting<T>(
-    option: Option<T>,
-    name: &str,
-    good: &str,
-    parse: impl Fn(&str) -> Option<T>,
-) -> Result<Option<T>> {
-    let (None, Some(text)) = (&option, variable(name)) else { return Ok(option) };
-    let refuse = || Error::argument(format!("{name} is {text:?}: use {good}"));
-    parse(&text).map(Some).ok_or_else(refuse)
-}
-
-/// An empty variable counts as unset.
-fn variable(name: &str) -> Option<String> {
-    env::var_os(name).filter(|text| !text.is_empty()).map(|text| text.to_string_lossy().into())
-}
-
-fn parse<T: std::str::FromStr>(text: &str) -> Option<T> {
-    text.trim().parse().ok()
-}
-
 fn seconds(text: &str) -> Option<Duration> {
     let seconds = parse::<f64>(text).filter(|seconds| *seconds > 0.0)?;
     Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
@@ -244,17 +148,6 @@ fn flag(text: &str) -> Option<bool> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn addresses_need_a_host_and_a_port() {
-        for good in ["node0:29400", "127.0.0.1:1", "[::1]:65535"] {
-            assert_eq!(Address::parse(good).unwrap().to_string(), good);
-        }
-        for bad in ["node0", ":1", "node0:0", "node0:65536", "::1:5", "[::1:5", "tcp://a:1", "[]:1"]
-        {
-            assert_eq!(Address::parse(bad), None, "{bad}");
-        }
-    }
 
     #[test]
     fn timeouts_are_positive_and_may_be_endless() {

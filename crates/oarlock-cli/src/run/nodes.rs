@@ -1,0 +1,136 @@
+//! The launchers of a job's machines. They number the ranks together, and end the job together.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use oarlock::raw::{self, Address};
+use oarlock::{Communicator, ErrorKind, Work};
+
+use super::Options;
+use crate::failure::{Failure, Result};
+use crate::say;
+
+/// The options come all together, or not at all.
+#[derive(clap::Args)]
+#[group(requires_all = ["nodes", "node_rank", "address"])]
+pub struct Cluster {
+    /// How many machines the job has, each with a launcher
+    #[arg(long, required = false, value_parser = crate::parse_count)]
+    pub nodes: usize,
+
+    /// This machine's number, from 0
+    #[arg(long, required = false)]
+    pub node_rank: usize,
+
+    /// Machine 0, and a free port on it
+    #[arg(long, required = false, value_name = "HOST:PORT")]
+    pub address: Address,
+}
+
+/// This launcher's share of a job.
+pub struct Nodes {
+    pub local_ranks: Range<usize>,
+    pub size: usize,
+    /// For a user who has set none.
+    pub secret: [u8; 32],
+    /// `None` if nothing elsewhere ends the job here.
+    others: Option<Others>,
+}
+
+struct Others {
+    launchers: Communicator,
+    /// A copy, for a call that nobody answers. It ends only if a launcher gives up or is lost.
+    vigil: Communicator,
+    alarm: Option<Work<([u8; 1], usize)>>,
+    /// Started once the ranks here have succeeded.
+    finish: Option<Work<()>>,
+}
+
+impl Nodes {
+    /// Waits for the other machines' launchers, if there are any.
+    pub fn meet(options: &Options) -> Result<Nodes> {
+        let mut secret = [0; 32];
+        getrandom::fill(&mut secret).map_err(Failure::to("make a secret for the job"))?;
+        let alone =
+            Nodes { local_ranks: 0..options.ranks, size: options.ranks, secret, others: None };
+        match &options.cluster {
+            Some(Cluster { nodes, node_rank, .. }) if node_rank >= nodes => Err(Failure::usage(
+                format!("--node-rank {node_rank} must be below --nodes {nodes}"),
+            )),
+            Some(cluster @ Cluster { nodes: 2.., node_rank, address, .. }) => {
+                say(&format!("meeting the other launchers at {address}, as rank {node_rank}"));
+                alone.join(cluster, options.keep_going).map_err(|error| {
+                    let key = "Here a rank is a --node-rank, and the size is --nodes";
+                    Failure::new(format!("the launchers could not meet. {key}: {error}"))
+                })
+            }
+            _ => Ok(alone),
+        }
+    }
+
+    fn join(mut self, cluster: &Cluster, keep_going: bool) -> oarlock::Result<Nodes> {
+        let launchers = raw::join_launchers(cluster.node_rank, cluster.nodes, &cluster.address)?;
+        launchers.broadcast(&mut self.secret, 0)?;
+        let mut entries = vec![0; 2 * cluster.nodes];
+        launchers.all_gather(&[self.size as u64, keep_going.into()], &mut entries)?;
+        let entries = entries.as_chunks().0;
+        let count = |nodes: &[[u64; 2]]| {
+            nodes.iter().fold(0, |sum: usize, [ranks, _]| sum.saturating_add(*ranks as usize))
+        };
+        let first = count(&entries[..cluster.node_rank]);
+        self.local_ranks = first..first.saturating_add(self.size);
+        self.size = count(entries);
+        if entries.iter().all(|[_, keeps_going]| *keeps_going == 0) {
+            let vigil = launchers.split(0, 0)?.expect("every launcher has a color");
+            [&launchers, &vigil].iter().for_each(|comm| comm.set_timeout(Duration::MAX));
+            let alarm = Some(vigil.start_recv([0], None, 0)?);
+            self.others = Some(Others { launchers, vigil, alarm, finish: None });
+        }
+        Ok(self)
+    }
+
+    /// Fails, once, if the job has failed on another machine.
+    pub fn check(&mut self) -> Result<()> {
+        let alarm = self.others.as_mut().and_then(|it| it.alarm.take_if(|alarm| alarm.done()));
+        alarm.map_or(Ok(()), |alarm| alarm.wait().map(drop).map_err(failed_elsewhere))
+    }
+
+    /// Tells the other launchers that the job has failed.
+    pub fn give_up(&mut self) {
+        if let Some(Others { launchers, vigil, .. }) = self.others.take() {
+            vigil.abort();
+            launchers.abort();
+        }
+    }
+
+    /// For a launcher whose ranks have succeeded: waits up to `limit` for all others' to do so.
+    pub fn finish(&mut self, limit: Duration) -> Option<Result<()>> {
+        let Some(others) = &mut self.others else { return Some(Ok(())) };
+        // The first launcher to leave the barrier would set it off.
+        others.alarm = None;
+        match others.finish.take().map_or_else(|| others.launchers.start_barrier(), Ok) {
+            Ok(barrier) if !barrier.wait_for(limit) => {
+                others.finish = Some(barrier);
+                None
+            }
+            barrier => Some(barrier.and_then(Work::wait).map_err(failed_elsewhere)),
+        }
+    }
+}
+
+impl Drop for Nodes {
+    fn drop(&mut self) {
+        // An abort could overtake the end of the barrier.
+        if self.others.as_ref().is_some_and(|it| it.alarm.is_some() || it.finish.is_some()) {
+            self.give_up();
+        }
+    }
+}
+
+fn failed_elsewhere(error: oarlock::Error) -> Failure {
+    let nodes = raw::numbers(error.ranks()).replacen("rank", "node", 1);
+    Failure::new(match error.kind() {
+        ErrorKind::Aborted => format!("the job has failed on {nodes}, whose launcher says why"),
+        _ => format!("the job has lost {nodes}: the launcher has ended, or can't be reached"),
+    })
+}

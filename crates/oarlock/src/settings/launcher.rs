@@ -1,0 +1,161 @@
+//! The rank and the size, from the launchers that started this process.
+//!
+//! Launchers nest, as in `srun torchrun`, and each leaves its variables behind. The innermost counts.
+
+use super::variable::{parse, setting, variable};
+use crate::call::RANKS_MAX;
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Launcher {
+    /// Also `oarlock run`, Ray Train, and variables set by hand.
+    Torchrun,
+    Paddle,
+    OpenMpi,
+    /// Also Intel MPI. `srun --mpi=pmi2` sets the same rank and size.
+    Mpich,
+    Slurm,
+}
+
+/// A launcher's variables.
+#[derive(Clone, Copy)]
+pub(super) struct Names {
+    pub(super) rank: &'static str,
+    pub(super) size: &'static str,
+    /// The ranks on this host. Without it, the other two may be a script's, or left over.
+    pub(super) local_size: &'static str,
+}
+
+impl Launcher {
+    /// Each may run under a later one.
+    const ALL: [Launcher; 5] =
+        [Launcher::Torchrun, Launcher::Paddle, Launcher::OpenMpi, Launcher::Mpich, Launcher::Slurm];
+
+    pub(super) fn names(self) -> Names {
+        let [rank, size, local_size] = match self {
+            Launcher::Torchrun => ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"],
+            Launcher::Paddle => ["PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_SIZE"],
+            Launcher::OpenMpi => {
+                ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"]
+            }
+            Launcher::Mpich => ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"],
+            Launcher::Slurm => {
+                ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"]
+            }
+        };
+        Names { rank, size, local_size }
+    }
+
+    /// Those that count `size` ranks, innermost first.
+    pub(super) fn of_size(size: usize) -> impl Iterator<Item = Launcher> {
+        Launcher::ALL.into_iter().filter(move |it| number(it.names().size) == Some(size))
+    }
+
+    /// Whether it started all its ranks on this host.
+    pub(super) fn is_local(self) -> bool {
+        let Names { size, local_size, .. } = self.names();
+        number(local_size).is_some_and(|count| Some(count) == number(size))
+    }
+
+    fn is_present(self) -> bool {
+        let Names { rank, size, .. } = self.names();
+        // A batch script has a rank too, but only `srun` sets the size.
+        variable(size).is_some() || self != Launcher::Slurm && variable(rank).is_some()
+    }
+
+    fn is_certain(self) -> bool {
+        variable(self.names().local_size).is_some()
+    }
+
+    fn innermost() -> Launcher {
+        let mut present = Launcher::ALL.into_iter().filter(|it| it.is_present());
+        match (present.next(), present.next()) {
+            // Kubeflow gives each pod a RANK, for the launcher that runs in it.
+            (Some(first), Some(Launcher::Paddle))
+                if !first.is_certain() && Launcher::Paddle.is_certain() =>
+            {
+                Launcher::Paddle
+            }
+            (first, _) => first.unwrap_or(Launcher::Torchrun),
+        }
+    }
+}
+
+/// The options that were given, and the innermost launcher's word for the rest.
+pub(crate) fn rank_and_size(
+    chosen_rank: Option<usize>,
+    chosen_size: Option<usize>,
+) -> Result<(usize, usize)> {
+    let launcher = Launcher::innermost();
+    let names = launcher.names();
+    let rank = setting(chosen_rank, names.rank, "a whole number from 0", parse)?;
+    let size = setting(chosen_size, names.size, "a whole number from 1", parse)?;
+    let rank_name = if chosen_rank.is_some() { "the rank" } else { names.rank };
+    let size_name = if chosen_size.is_some() { "the size" } else { names.size };
+    let (rank, size) = match (rank, size) {
+        (None, None) => return Ok((0, 1)),
+        (None, Some(1)) => Ok((0, 1)),
+        (_, Some(size)) if !(1..=RANKS_MAX).contains(&size) => {
+            Err(format!("{size_name} is {size}, but must be from 1 to {RANKS_MAX}"))
+        }
+        (Some(rank), Some(size)) if rank < size => Ok((rank, size)),
+        (Some(rank), Some(size)) => Err(format!(
+            "rank {rank} is not in a job of size {size}: {rank_name} must be below {size_name}"
+        )),
+        (Some(rank), None) => Err(format!(
+            "{rank_name} is {rank}, but no size is given: pass one, or set {}",
+            names.size
+        )),
+        (None, Some(size)) => Err(format!(
+            "{size_name} is {size}, but no rank is given: pass one, or set {}",
+            names.rank
+        )),
+    }
+    .map_err(Error::argument)?;
+    if chosen_rank.is_none() && chosen_size.is_none() {
+        check_consistency(launcher, rank, size)?;
+    }
+    Ok((rank, size))
+}
+
+fn check_consistency(launcher: Launcher, rank: usize, size: usize) -> Result<()> {
+    let names = launcher.names();
+    let contradiction =
+        |why| Err(Error::argument(format!("the environment contradicts itself: {why}")));
+    match (number(names.local_size), number("LOCAL_RANK")) {
+        (Some(local), _) if local > size => {
+            return contradiction(format!(
+                "{} is {local}, but {} is only {size}. Correct one",
+                names.local_size, names.size
+            ));
+        }
+        (Some(local), Some(own)) if launcher == Launcher::Torchrun && own >= local => {
+            return contradiction(format!(
+                "LOCAL_RANK is {own}, but {} is only {local}. Correct one",
+                names.local_size
+            ));
+        }
+        _ => {}
+    }
+    if launcher.is_certain() {
+        return Ok(());
+    }
+    for other in Launcher::ALL.map(Launcher::names) {
+        let (Some(their_rank), Some(their_size)) = (number(other.rank), number(other.size)) else {
+            continue;
+        };
+        // A program that starts more ranks than its launcher did numbers them itself.
+        if their_size >= size && (their_rank, their_size) != (rank, size) {
+            return contradiction(format!(
+                "{} and {} say rank {rank} of {size}, but {} and {} say rank {their_rank} of \
+                 {their_size}. Unset the pair that is left over, or pass a rank and a size",
+                names.rank, names.size, other.rank, other.size
+            ));
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn number(name: &str) -> Option<usize> {
+    parse(&variable(name)?)
+}

@@ -1,0 +1,88 @@
+"""A communicator among Ray actors.
+
+workers = [Worker.remote() for _ in range(4)]
+oarlock.ray.init(workers)    # Each now has self.comm, and its place in the list is its rank.
+"""
+
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import ray
+from ray.actor import ActorHandle
+
+import oarlock
+
+__all__ = ["init"]
+
+Actor = ActorHandle[Any]
+
+
+def init(actors: Iterable[Actor], *, attribute: str = "comm", **options: Any) -> None:
+    """Makes the actors ranks of a job, and stores each one's communicator in its `attribute`.
+
+    `options` are those of `oarlock.init`. The actors also get the variables that torchrun sets.
+    """
+    actors = list(actors)
+    _check(actors, options)
+    # A dead actor fails this call, before any other waits for it.
+    nodes = ray.get([_call(actor, lambda _: ray.util.get_node_ip_address()) for actor in actors])
+    host = "127.0.0.1" if len(set(nodes)) == 1 else nodes[0]
+    store_port, meeting_port = ray.get(_call(actors[0], _free_ports, host))
+    secret = secrets.token_hex(32)
+    joins = []
+    for rank, (actor, node) in enumerate(zip(actors, nodes, strict=True)):
+        variables = {
+            "RANK": rank,
+            "WORLD_SIZE": len(actors),
+            "LOCAL_RANK": nodes[:rank].count(node),
+            "LOCAL_WORLD_SIZE": nodes.count(node),
+            "MASTER_ADDR": host,
+            "MASTER_PORT": store_port,
+            "OARLOCK_ADDRESS": f"[{host}]:{meeting_port}",
+        }
+        joins.append(_call(actor, _join, attribute, variables, secret, options))
+    ray.get(joins)
+
+
+def _check(actors: list[Actor], options: dict[str, Any]) -> None:
+    if not actors:
+        raise ValueError("the list of actors is empty")
+    if strangers := [type(it).__name__ for it in actors if not isinstance(it, ActorHandle)]:
+        raise TypeError(f"pass actor handles, as `Class.remote()` returns, not {strangers[0]}")
+    if len(set(actors)) < len(actors):
+        raise ValueError("an actor is in the list twice, and would wait for itself")
+    context = ray.get_runtime_context()
+    if context.get_actor_id() is not None and context.current_actor in actors:
+        raise ValueError("the caller is in the list, and would wait for itself: call from outside")
+    if placed := sorted(options.keys() & {"rank", "size", "address", "store"}):
+        raise TypeError(f"the list of actors decides the {placed[0]}: leave that option out")
+
+
+def _call(actor: Actor, function: Callable[..., Any], *args: object) -> "ray.ObjectRef[Any]":
+    """Runs `function(instance, *args)` in the actor."""
+    reference: ray.ObjectRef[Any] = actor.__ray_call__.remote(function, *args)
+    return reference
+
+
+def _free_ports(_instance: object, host: str) -> tuple[int, int]:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # Both are held at once, so that they differ.
+    with socket.socket(family) as first, socket.socket(family) as second:
+        first.bind(("", 0))
+        second.bind(("", 0))
+        return first.getsockname()[1], second.getsockname()[1]
+
+
+def _join(
+    instance: object,
+    attribute: str,
+    variables: dict[str, object],
+    secret: str,
+    options: dict[str, Any],
+) -> None:
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    defaults = {} if os.environ.get("OARLOCK_SECRET") else {"secret": secret}
+    setattr(instance, attribute, oarlock.init(**(defaults | options)))
