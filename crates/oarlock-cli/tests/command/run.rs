@@ -46,6 +46,18 @@ fn the_users_secret_and_thread_count_are_kept() {
 }
 
 #[test]
+fn the_options_for_several_nodes_come_together_and_agree() {
+    for (options, words) in [
+        ("--nodes 2", &["--node-rank", "--address"][..]),
+        ("--address localhost:1", &["--nodes", "--node-rank"]),
+        ("--nodes 2 --node-rank 2 --address localhost:1", &["--node-rank 2", "--nodes 2"]),
+        ("--nodes 2 --node-rank 0 --address localhost", &["--address", "host:port"]),
+    ] {
+        Outcome::of(&mut oarlock(&format!("run -n 1 {options} true"))).assert_failed(2, words);
+    }
+}
+
+#[test]
 fn flags_after_the_program_are_the_programs() {
     let outcome = Outcome::of(&mut oarlock("run -n 1 printf %s, -n 2 --help"));
     assert_eq!(outcome.assert_ok().stdout, "[0] -n,2,--help,\n");
