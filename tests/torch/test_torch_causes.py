@@ -54,7 +54,7 @@ def test_a_death_is_the_cause_of_blocking_and_started_calls(tmp_path, transport)
 def test_a_timeout_gives_the_last_call_of_the_rank_that_never_came(tmp_path, transport):
     def call(rank):
         if rank != 1:
-            dist.monitored_barrier(timeout=timedelta(seconds=0.5))
+            dist.barrier(timeout=timedelta(seconds=0.5))
 
     error = error_of(call, tmp_path, transport)
     assert isinstance(error, oarlock.Timeout) and "all_reduce(77 float32 values" in str(error)

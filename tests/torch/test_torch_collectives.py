@@ -1,6 +1,7 @@
 """Every collective of torch.distributed against values worked out in one process."""
 
 import functools
+import itertools
 import time
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
+from torch.distributed.tensor.debug import CommDebugMode
 from torch_ranks import assert_equal, on_ranks, run_ranks, values
 
 SIZE = 3
@@ -44,12 +46,14 @@ def in_every_mode(body):
     """Runs `body(rank, call)` with each way to make a call, over each transport."""
 
     def modes(rank):
-        for call in (blocking, waited, by_future):
-            body(rank, call)
+        for transport in ("shm", "tcp"):
+            dist.init_process_group("oarlock", pg_options={"transport": transport})
+            for call in (blocking, waited, by_future):
+                body(rank, call)
+            dist.destroy_process_group()
 
-    @pytest.mark.parametrize("transport", ["shm", "tcp"])
-    def test(transport):
-        run_ranks(SIZE, modes, pg_options={"transport": transport})
+    def test():
+        run_ranks(SIZE, modes, backend=None)
 
     return test
 
@@ -68,6 +72,40 @@ def test_all_reduce_applies_each_op(rank, call):
     x = values(rank, 67) * SIZE
     call(dist.all_reduce, x, ReduceOp.AVG)
     assert_equal(x, total(67))
+
+
+@in_every_mode
+def test_premul_sum_scales_each_ranks_input_and_changes_only_outputs(rank, call):
+    expected = sum(values(r, SIZE, 4) * 2**r for r in RANKS)
+    for factor in (2.0**rank, torch.tensor([2.0**rank])):
+        op, x = ReduceOp.PREMUL_SUM(factor), values(rank, SIZE, 4)
+        for collective, given in [(dist.reduce_scatter_single, x), (dist.reduce_scatter, [*x])]:
+            out = torch.empty(4)
+            call(collective, out, given, op)
+            assert_equal(out, expected[rank])
+
+        call(dist.reduce, x, 1, op)
+        assert_equal(x, expected if rank == 1 else values(rank, SIZE, 4))
+
+        parameter = torch.nn.Parameter(values(rank, SIZE, 4))
+        call(dist.all_reduce, parameter, op)
+        assert_equal(parameter.detach(), expected)
+
+
+@in_every_mode
+def test_complex_tensors_go_where_pytorch_passes_them_on_as_they_are(rank, call):
+    def own(r):
+        return torch.complex(values(r, SIZE), values(r + SIZE, SIZE))
+
+    everyones, out = [*map(own, RANKS)], torch.empty(1, dtype=torch.complex64)
+    call(dist.reduce_scatter_single, out, own(rank))
+    assert_equal(out[0], sum(everyones)[rank])
+
+    parts = [torch.empty_like(x) for x in everyones] if rank == 0 else None
+    call(dist.gather, own(rank), parts, 0)
+    call(dist.reduce, x := own(rank), 0)
+    if rank == 0:
+        assert_equal((parts, x), (everyones, sum(everyones)))
 
 
 @in_every_mode
@@ -102,6 +140,11 @@ def test_all_reduce_adds_sparse_tensors(rank, call):
     x = dense(rank).to_sparse(1)
     call(dist.all_reduce, x)
     assert_equal(x.to_dense(), sum(map(dense, RANKS)))
+
+    with torch.inference_mode():
+        x = dense(rank).to_sparse()
+        call(dist.all_reduce, x)
+        assert_equal(x.to_dense(), sum(map(dense, RANKS)))
 
 
 @in_every_mode
@@ -187,11 +230,22 @@ def test_coalesced_calls_serve_each_tensor(rank, call):
     assert_equal(xs, [total(3), total(2, 2)])
 
 
-@pytest.mark.parametrize("async_ops", [False, True])
 @on_ranks(SIZE)
-def test_the_coalescing_manager_batches_each_kind_of_call(rank, async_ops):
+def test_the_coalescing_manager_batches_each_kind_of_call(rank):
+    for device, async_ops in itertools.product([None, torch.device("cpu")], [False, True]):
+        check_batches(rank, device=device, async_ops=async_ops)
+
+    left, right, out = (rank - 1) % SIZE, (rank + 1) % SIZE, torch.empty(5)
+    with dist._coalescing_manager(device=torch.device("cpu")):
+        dist.irecv(out, left)
+        time.sleep(0.05 * rank)
+        dist.isend(values(rank, 5), right)
+    assert_equal(out, values(left, 5))
+
+
+def check_batches(rank, **options):
     def batch(collective, *columns):
-        with dist._coalescing_manager(async_ops=async_ops) as manager:
+        with dist._coalescing_manager(**options) as manager:
             for arguments in zip(*columns, strict=True):
                 collective(*arguments)
         manager.wait()
@@ -211,13 +265,42 @@ def test_the_coalescing_manager_batches_each_kind_of_call(rank, async_ops):
 
 
 @on_ranks(SIZE)
-def test_functional_collectives_give_new_tensors(rank):
-    x, world = values(rank, SIZE, 2), dist.group.WORLD
-    assert_equal(functional.all_reduce(x, "sum", world).wait(), total(SIZE, 2))
-    share = functional.reduce_scatter_single(x, "sum", 0, world).wait()
-    assert_equal(share[0], total(SIZE, 2)[rank])
-    assert_equal(functional.all_gather_single(share, 0, world).wait(), total(SIZE, 2))
-    assert_equal(x, values(rank, SIZE, 2))
+def test_a_groups_own_methods_give_a_work_and_take_several_tensors(rank):
+    world, x = dist.group.WORLD, values(rank, 5)
+    assert world.allreduce([x]).wait() and world.barrier().wait()
+    assert_equal(x, total(5))
+
+    def pair(r):
+        return [values(r, 5), values(r + SIZE, 5)]
+
+    everyones = [x for r in RANKS for x in pair(r)]
+    world.allreduce(xs := pair(rank)).wait()
+    assert_equal(xs, [sum(everyones)] * 2)
+
+    options = dist.BroadcastOptions()
+    options.rootRank, options.rootTensor = 2, 1
+    world.broadcast(xs := pair(rank), options).wait()
+    assert_equal(xs, [pair(2)[1]] * 2)
+
+    outs = [[torch.empty(5) for _ in everyones] for _ in range(2)]
+    world.allgather(outs, pair(rank)).wait()
+    assert_equal(outs, [everyones] * 2)
+
+
+@on_ranks(SIZE)
+def test_what_watches_calls_copes_with_a_blocking_one_that_has_no_work(rank):
+    watchers = [
+        CommDebugMode(),
+        functional.allow_inflight_collective_as_graph_input_ctx(),
+        dist.record_comm("named"),
+    ]
+    for watcher in watchers:
+        x, out = values(rank, 5), torch.empty(SIZE, 5)
+        with watcher:
+            dist.all_reduce(x)
+            dist.all_gather_single(out, functional.wait_tensor(x))
+            dist.barrier()
+        assert_equal(out, total(5).expand(SIZE, 5))
 
 
 @on_ranks(SIZE)
@@ -229,6 +312,17 @@ def test_objects_travel(rank):
     box = [{"from": rank}]
     dist.broadcast_object_list(box, src=1)
     assert box == [{"from": 1}]
+
+    gathered = [None] * SIZE if rank == 2 else None
+    dist.gather_object("x" * rank, gathered, dst=2)
+    dist.scatter_object_list(box, gathered, src=2)
+    assert box == ["x" * rank]
+
+    if rank == 0:
+        dist.send_object_list([names], dst=1)
+    elif rank == 1:
+        assert dist.recv_object_list(box, src=0) == 0
+        assert box == [names]
 
 
 @on_ranks(SIZE)
@@ -245,8 +339,12 @@ def test_no_rank_leaves_a_barrier_before_all_have_come(rank, tmp_path):
 @on_ranks(SIZE)
 def test_a_refused_argument_leaves_the_group_usable(rank):
     x = values(rank, SIZE + 1, SIZE)
-    with pytest.raises(ValueError, match="PREMUL_SUM"):
-        dist.all_reduce(x, dist._make_nccl_premul_sum(0.5))
+    with pytest.raises(TypeError, match=r"PREMUL_SUM can't scale torch\.int32"):
+        dist.all_reduce(x.int(), ReduceOp.PREMUL_SUM(0.5))
+    with pytest.raises(ValueError, match="a list of one tensor, and got 2"):
+        dist.group.WORLD.reduce([x, x])
+    with pytest.raises(ValueError, match="share memory"):
+        dist.all_reduce(x[0].expand(2, SIZE))
     with pytest.raises(ValueError, match="4 rows do not split evenly among 3 ranks"):
         dist.all_to_all_single(torch.empty_like(x), x)
     with pytest.raises(ValueError, match="can only sum"):

@@ -1,29 +1,21 @@
 """A fault reaches the PyTorch user as an error that names the rank, never as a hang."""
 
-import os
 import signal
+import time
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import WorkResult
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from torch_ranks import on_ranks, wait_until
+from torch_ranks import die, meet, on_ranks
 
 import oarlock
 
 RANK_1_IS_KILLED = [0, -signal.SIGKILL, 0]
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def meet(folder, size):
-    """A barrier that no failure of the group can reach."""
-    (folder / f"{dist.get_rank()}.here").touch()
-    wait_until(lambda: len(list(folder.glob("*.here"))) == size)
+FOR_EVER = timedelta(days=1)
 
 
 @on_ranks(3, exit_codes=RANK_1_IS_KILLED)
@@ -32,13 +24,19 @@ def test_a_killed_rank_fails_works_futures_and_later_calls(rank, tmp_path):
         meet(tmp_path, 3)
         die()
     work = dist.all_reduce(torch.ones(3), async_op=True)
-    future = work.get_future()
+    future, outcome = work.get_future(), work.get_future_result()
+    sparse = dist.all_reduce(torch.ones(3).to_sparse(), async_op=True)
     meet(tmp_path, 3)
     with pytest.raises(RuntimeError, match=r"PeerLost.*rank 1"):
         future.wait()
     with pytest.raises(oarlock.PeerLost, match="rank 1") as caught:
         work.wait()
     assert caught.value.ranks == [1]
+    assert work.is_completed() and not work.is_success()
+    assert isinstance(work.exception(), oarlock.PeerLost)
+    assert WorkResult(outcome.wait()) == WorkResult.COMM_ERROR
+    with pytest.raises(oarlock.PeerLost, match="rank 1"):
+        sparse.wait()
     with pytest.raises(oarlock.PeerLost, match="rank 1"):
         dist.all_reduce(torch.ones(3))
 
@@ -64,19 +62,59 @@ def test_ranks_that_disagree_get_an_error(rank):
 def test_a_monitored_barrier_names_the_missing_rank(rank, tmp_path):
     dist.barrier()
     if rank != 1:
-        with pytest.raises(oarlock.Timeout, match="rank 1"):
+        words = r"(?s)rank 1 \(host .*Rank 1 failed to pass monitoredBarrier"
+        with pytest.raises(oarlock.Timeout, match=words) as caught:
             dist.monitored_barrier(timeout=timedelta(seconds=1))
+        assert caught.value.ranks == [1]
     meet(tmp_path, 3)
+
+
+@on_ranks(2)
+def test_a_started_call_fails_at_its_own_timeout(rank, tmp_path):
+    groups, brief = [dist.new_group(timeout=FOR_EVER) for _ in range(2)], timedelta(seconds=0.2)
+    if rank == 0:
+        reduced = groups[0].allreduce(torch.ones(3), timeout=brief)
+        for work in [reduced, dist.barrier(groups[1], async_op=True, timeout=brief)]:
+            assert work.timeout == brief
+            assert WorkResult(work.get_future_result().wait()) == WorkResult.TIMEOUT
+            with pytest.raises(oarlock.Timeout, match=r"waited 0\.2 s for rank 1"):
+                work.wait()
+    meet(tmp_path, 2)
+
+
+@on_ranks(2)
+def test_a_calls_own_timeout_may_be_longer_than_the_groups(rank, tmp_path):
+    group = dist.new_group(timeout=timedelta(seconds=0.2))
+    time.sleep(0.6 * rank)
+    dist.barrier(group, timeout=FOR_EVER)
+    if rank == 0:
+        with pytest.raises(oarlock.Timeout, match=r"waited 0\.2 s"):
+            dist.barrier(group)
+    meet(tmp_path, 2)
+
+
+@on_ranks(2)
+def test_a_calls_own_timeout_spares_a_receive_that_is_older(rank):
+    received = dist.irecv(torch.empty(3), 1 - rank)
+    time.sleep(2)
+    dist.barrier()
+    time.sleep(0.2 * rank)
+    dist.monitored_barrier(timeout=timedelta(seconds=2))
+    dist.send(torch.ones(3), 1 - rank)
+    received.wait()
 
 
 @on_ranks(2)
 def test_an_abort_ends_the_other_ranks_wait(rank, tmp_path):
     meet(tmp_path, 2)
     if rank == 0:
-        dist.group.WORLD.abort()
+        dist.distributed_c10d._abort_process_group()
     else:
         with pytest.raises(oarlock.Aborted):
             dist.barrier()
+        dist.destroy_process_group()
+    dist.init_process_group("oarlock")
+    dist.barrier()
 
 
 @on_ranks(2)

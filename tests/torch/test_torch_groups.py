@@ -1,15 +1,19 @@
 """Making, mixing and destroying process groups."""
 
 import os
+import signal
 import threading
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch_ranks import on_ranks
+from torch._C import _distributed_c10d as c10d
+from torch.distributed.distributed_c10d import SHRINK_ABORT, SHRINK_DEFAULT
+from torch_ranks import die, meet, on_ranks
 
 import oarlock
+import oarlock.torch
 
 
 def members(group=None):
@@ -17,6 +21,15 @@ def members(group=None):
     out = torch.empty(dist.get_world_size(group), dtype=torch.int64)
     dist.all_gather_single(out, torch.tensor([dist.get_rank()]), group)
     return out.tolist()
+
+
+def split(ranks):
+    if torch.__version__ >= "2.15":
+        return dist.split_group(split_ranks=ranks)
+    # There, only the group's own method does without a GPU.
+    mine = next((part for part in ranks if dist.get_rank() in part), ranks[0])
+    group = dist.group.WORLD.split_group(mine, dist.default_pg_timeout)
+    return group or dist.GroupMember.NON_GROUP_MEMBER
 
 
 def communicator(group):
@@ -33,6 +46,13 @@ def test_overlapping_groups_hold_only_their_members(rank):
             x = torch.tensor(rank)
             dist.broadcast(x, ranks[-1], group)
             assert x == ranks[-1]
+
+    assert members(dist.new_subgroups(2)[0]) == [[0, 1], [2, 3]][rank // 2]
+    assert members(dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0]) == [
+        rank % 2,
+        rank % 2 + 2,
+    ]
+    assert members(dist.new_group([3, 1, 0, 2], sort_ranks=False)) == [3, 1, 0, 2]
 
 
 @on_ranks(2)
@@ -51,11 +71,52 @@ def test_members_alone_can_make_a_group(rank):
 
 @on_ranks(4)
 def test_split_group_keeps_the_order_given(rank):
-    group = dist.split_group(split_ranks=[[3, 0], [1]])
+    group = split([[3, 0], [1]])
     if rank == 2:
         assert group == dist.GroupMember.NON_GROUP_MEMBER
     else:
         assert members(group) == ([1] if rank == 1 else [3, 0])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="2.14 takes only a GPU as device_id")
+@on_ranks(2, device_id=torch.device("cpu", 0))
+def test_a_job_with_a_device_id_makes_groups(rank):
+    group = dist.new_group([1])
+    assert rank == 0 or members(group) == [1]
+
+
+@pytest.mark.parametrize("flags", [SHRINK_DEFAULT, SHRINK_ABORT])
+@on_ranks(4, exit_codes=[-signal.SIGKILL, 0, 0, 0])
+def test_the_world_shrinks_past_a_dead_rank_and_then_a_live_one(rank, tmp_path, flags):
+    dist.new_group()
+    meet(tmp_path, 4)
+    if rank == 0:
+        die()
+    with pytest.raises(oarlock.PeerLost) as caught:
+        dist.barrier()
+    dist.shrink_group(caught.value.ranks, shrink_flags=flags)
+    assert (dist.get_rank(), members()) == (rank - 1, [0, 1, 2])
+    assert members(dist.new_group()) == [0, 1, 2]
+
+    meet(tmp_path, 3, "shrunk")
+    if rank != 2:
+        dist.shrink_group([1], shrink_flags=flags)
+        dist.all_reduce(x := torch.tensor(rank))
+        assert x == 1 + 3
+    meet(tmp_path, 3, "done")
+
+
+@on_ranks(3)
+def test_a_group_shrinks_alone_and_groups_merge(rank, tmp_path):
+    group = dist.new_group()
+    if rank != 1:
+        assert members(dist.shrink_group([1], group)) == [0, 2]
+    assert members() == [0, 1, 2]
+
+    half = split([[0, 1], [2]])
+    merged = half.merge_remote_group(dist.FileStore(f"{tmp_path}/store"), 3, timedelta(minutes=1))
+    merged.allreduce(x := torch.tensor(10**rank)).wait()
+    assert x == 111
 
 
 @on_ranks(3, backend="gloo")
@@ -67,10 +128,61 @@ def test_a_group_can_use_oarlock_in_a_gloo_job(rank):
     dist.barrier()
 
 
-@on_ranks(2, backend="cpu:oarlock")
-def test_the_backend_can_be_named_by_device(rank):
-    assert communicator(dist.group.WORLD).size == 2
-    assert members() == [0, 1]
+class InPlaceOfNccl(c10d.Backend):
+    """NCCL's own can't be made without a GPU."""
+
+    def __init__(self, group, options):
+        super().__init__(group.group_rank, group.group_size)
+        self.given = options
+
+    def getBackendName(self):
+        return "nccl"
+
+    options = c10d.Backend.Options("nccl")
+    supports_splitting = supports_abort_hooks = False
+
+
+@on_ranks(2, backend=None)
+def test_the_backend_can_be_named_by_device_beside_nccl(rank):
+    nccl = dist.ProcessGroup.BackendType.NCCL
+    dist.Backend.register_backend("nccl", InPlaceOfNccl, True, ["cuda"], _backend_type=nccl)
+    options = c10d.Backend.Options("nccl")
+    dist.init_process_group("cpu:oarlock,cuda:nccl", pg_options=options)
+    assert dist.group.WORLD._get_backend(torch.device("cuda")).given is options
+    for group in (dist.group.WORLD, dist.new_group(), dist.new_group(backend="cpu:oarlock")):
+        assert communicator(group).size == 2
+        assert members(group) == [0, 1]
+        dist.monitored_barrier(group)
+
+
+@on_ranks(2, backend=None)
+def test_pytorchs_debug_mode_wraps_the_backend_and_finds_a_mismatch(rank):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    dist.init_process_group("oarlock")
+    group = dist.new_group()
+    assert members(group) == members(split([[0, 1]])) == [0, 1]
+    dist.monitored_barrier()
+    work = dist.isend(torch.ones(1), 1) if rank == 0 else dist.irecv(torch.ones(1))
+    assert work.wait() and work.is_completed()
+    with pytest.raises(RuntimeError, match="Detected mismatch between collectives"):
+        dist.all_reduce(torch.ones(1 + rank), group=group)
+
+
+@on_ranks(1, backend=None)
+def test_what_cannot_work_is_refused_with_the_cure(rank):
+    with pytest.raises(ValueError, match=r"enable_reconfigure.*shrink_group"):
+        dist.init_process_group("oarlock", enable_reconfigure=True)
+
+    oarlock.torch._on_import_of_torch()
+    os.environ["OARLOCK_TIMEOUT"] = "soon"
+    with pytest.raises(ValueError, match="OARLOCK_TIMEOUT is 'soon'"):
+        dist.init_process_group("oarlock")
+
+    torch.__version__ = "2.13.0"
+    oarlock.torch._on_import_of_torch()
+    for use in (oarlock.torch.register, lambda: dist.init_process_group("oarlock")):
+        with pytest.raises(ImportError, match=r"needs PyTorch 2\.14 or later, and this is 2\.13"):
+            use()
 
 
 @on_ranks(2)
@@ -101,6 +213,12 @@ def test_a_timeout_in_code_wins_over_the_environment(rank):
     dist.set_timeout(timedelta(seconds=33), group)
     dist.barrier(group, timeout=timedelta(seconds=20))
     assert communicator(group).timeout == 33
+    assert dist.get_backend_impl(group).options._timeout == timedelta(seconds=33)
+
+    dist.set_timeout(timedelta(seconds=11))
+    assert communicator(split([[0, 1]])).timeout == 77
+    del os.environ["OARLOCK_TIMEOUT"]
+    assert communicator(dist.new_group()).timeout == 1800
 
 
 @on_ranks(2)
@@ -108,6 +226,7 @@ def test_destroyed_groups_leave_nothing_behind(rank):
     def use_a_group():
         group = dist.new_group()
         dist.all_reduce(torch.ones(3), group=group, async_op=True).get_future().wait()
+        dist.all_reduce(torch.ones(3).to_sparse(), group=group)
         comm = communicator(group)
         dist.destroy_process_group(group)
         with pytest.raises(oarlock.Aborted):

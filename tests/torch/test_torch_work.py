@@ -6,7 +6,10 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import WorkResult
 from torch_ranks import assert_equal, on_ranks, values, wait_until
+
+HOUR = timedelta(hours=1)
 
 
 def hold_back(rank, tmp_path):
@@ -59,13 +62,48 @@ def test_a_wait_that_runs_out_harms_nothing(rank, tmp_path):
     work = dist.all_reduce(x, async_op=True)
     future = work.get_future()
     if rank == 0:
-        with pytest.raises(TimeoutError):
-            work.wait(timedelta(milliseconds=20))
+        for kind in (TimeoutError, RuntimeError):  # Gloo's is the second.
+            with pytest.raises(kind, match=r"timed out after 0\.02 s"):
+                work.wait(timedelta(milliseconds=20))
         assert not work.is_completed()
         assert not future.done()
         release()
     assert_equal(future.wait(), [values(0, 5) + values(1, 5)])
     assert_equal(work.result(), [x])
+
+
+@on_ranks(2)
+def test_a_work_tells_how_it_ended_as_gloos_does(rank):
+    for group in (dist.new_group(timeout=HOUR), dist.new_group(timeout=HOUR, backend="gloo")):
+        x = values(rank, 5)
+        work = dist.all_reduce(x, group=group, async_op=True)
+        work = dist.Work.unbox(work.boxed())
+        wait_until(work.is_completed)
+        work.synchronize()
+        assert_equal(x, values(0, 5) + values(1, 5))
+        assert work.is_success() and work.exception() is None and work.timeout == HOUR
+        assert work.wait() and work.wait(HOUR)
+        assert_equal(work.result(), [x])
+        assert_equal(work.get_future().wait(), [x])
+        with pytest.raises(RuntimeError, match=r"source ?[rR]ank"):
+            work.source_rank()
+
+        work = dist.isend(x, 1, group) if rank == 0 else dist.irecv(x, group=group)
+        work.wait()
+        assert rank == 0 or work.source_rank() == 0
+    outcome = dist.barrier(async_op=True).get_future_result()
+    assert WorkResult(outcome.wait()) == WorkResult.SUCCESS
+
+
+@on_ranks(2)
+def test_sparse_sums_go_on_behind_the_caller_until_a_barrier(rank, tmp_path):
+    release = hold_back(rank, tmp_path)
+    xs = [values(rank, 3).to_sparse(), values(rank, 4), values(rank, 50_000).to_sparse()]
+    for x in xs:
+        dist.all_reduce(x, async_op=True)
+    release()
+    dist.barrier()
+    assert_equal([x.to_dense() for x in xs], [values(0, len(x)) + values(1, len(x)) for x in xs])
 
 
 @on_ranks(2)
@@ -103,7 +141,10 @@ def test_an_ended_call_lets_go_of_its_tensor(rank):
 @on_ranks(2)
 def test_destroying_a_group_finishes_its_collectives(rank, tmp_path):
     release, x = hold_back(rank, tmp_path), values(rank, 1 << 20)
+    sparse = values(rank, 50_000).to_sparse()
     dist.all_reduce(x, async_op=True)
+    dist.all_reduce(sparse, async_op=True)
     release()
     dist.destroy_process_group()
     assert_equal(x, values(0, 1 << 20) + values(1, 1 << 20))
+    assert_equal(sparse.to_dense(), values(0, 50_000) + values(1, 50_000))

@@ -1,9 +1,11 @@
 """Runs a test's body on several ranks. They are forked, because importing PyTorch takes seconds."""
 
 import functools
+import gc
 import inspect
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -19,6 +21,9 @@ import torch.distributed as dist
 LIMIT_S = 60
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
+# The search for entry points would be repeated in every rank.
+assert dist.is_backend_available("oarlock")
+
 
 def run_ranks(size, body, *, backend="oarlock", exit_codes=None, **options):
     """Calls `body(rank)` in `size` processes, which have a default group unless `backend` is None.
@@ -27,6 +32,7 @@ def run_ranks(size, body, *, backend="oarlock", exit_codes=None, **options):
     """
 
     def main(rank, folder):
+        gc.freeze()  # A collection would copy all the parent's pages.
         try:
             torch.set_num_threads(1)
             os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
@@ -90,3 +96,13 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.001)
+
+
+def meet(folder, size, name="here"):
+    """A barrier that no failure of a group can reach."""
+    (folder / f"{os.getpid()}.{name}").touch()
+    wait_until(lambda: len(list(folder.glob(f"*.{name}"))) == size)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)

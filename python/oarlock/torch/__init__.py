@@ -3,20 +3,49 @@
 PyTorch finds `register` through an entry point, so a script needs no import:
 
     torch.distributed.init_process_group("oarlock")
+
+`import torch` itself loads this module, so nothing here imports PyTorch until it is called.
 """
 
-import torch
-import torch.distributed as dist
-
-from oarlock.torch._join import create_backend
-from oarlock.torch._mps import refuse_mps
+from typing import NoReturn
 
 __all__ = ["register"]
 
 
 def register() -> None:
     """Makes "oarlock" a backend name. PyTorch calls this when the name is first used."""
-    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14):
-        raise ImportError(f"oarlock needs PyTorch 2.14 or later, and this is {torch.__version__}")
+    if _is_too_old():
+        _refuse()
+
+    import torch.distributed as dist
+
+    from oarlock.torch._backend import create_backend
+    from oarlock.torch._forwarding import forward_missing_calls
+    from oarlock.torch._mps import refuse_mps
+
     dist.Backend.register_backend("oarlock", create_backend, extended_api=True, devices=["cpu"])
+    forward_missing_calls()
     refuse_mps()
+
+
+def _on_import_of_torch() -> None:
+    """An older PyTorch never calls `register`, and would only say that the name is unknown."""
+    import torch.distributed as dist
+
+    if _is_too_old() and dist.is_available():
+        dist.Backend.register_backend("oarlock", _refuse, devices=["cpu"])
+
+
+def _is_too_old() -> bool:
+    import torch
+
+    return tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14)
+
+
+def _refuse(*_group: object) -> NoReturn:
+    import torch
+
+    raise ImportError(
+        f"oarlock needs PyTorch 2.14 or later, and this is {torch.__version__}: "
+        "pip install --upgrade torch"
+    )

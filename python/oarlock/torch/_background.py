@@ -1,13 +1,14 @@
 """What a group has going on behind its caller's back, and how that ends.
 
-The core's progress thread moves the data, and needs no Python. The threads here only complete
-futures, so a program that asks for none has none.
+The core's progress thread moves the data, and needs no Python. The threads here complete futures,
+sum sparse tensors and time single calls, so a program that does none of that has none.
 """
 
 import contextlib
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import oarlock
 
@@ -15,6 +16,14 @@ Job = Callable[[], object]
 
 # A user's callback that never returns must not keep the process from ending.
 _JOIN_LIMIT_S = 5.0
+
+
+class Call(Protocol):
+    """An `oarlock.Work`, or something that is waited for like one."""
+
+    def wait(self, timeout: float | None = None) -> int | None: ...
+
+    def done(self) -> bool: ...
 
 
 class Background:
@@ -27,10 +36,12 @@ class Background:
         self._worker: threading.Thread | None = None
         self._threads: list[threading.Thread] = []
 
-    def remember(self, collective: oarlock.Work) -> None:
-        self._latest = collective
+    def remember(self, collectives: Sequence[Call]) -> None:
+        for call in collectives:
+            if isinstance(call, oarlock.Work):
+                self._latest = call
 
-    def forget(self, ended: oarlock.Work) -> None:
+    def forget(self, ended: Call) -> None:
         """Lets go of the call's tensors."""
         if self._latest is ended:
             self._latest = None
@@ -42,7 +53,7 @@ class Background:
 
     def run_in_order(self, job: Job) -> None:
         if threading.current_thread() is self._worker:
-            # A callback made this call, and may go on to wait for it, as PowerSGD's do.
+            # A callback made this call, and may go on to wait for it.
             job()
             return
         if self._worker is None:

@@ -1,54 +1,57 @@
-"""How a new process group gets its communicator."""
+"""How the ranks of a process group meet through PyTorch's store, and with which settings."""
 
+import os
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store, _DistributedBackendOptions
+from torch._C import _distributed_c10d as c10d
 
 import oarlock
-from oarlock.torch._backend import Backend
 
 
-def create_backend(group: _DistributedBackendOptions, options: Mapping[str, Any] | None) -> Backend:
-    """Runs on the group's members only. `options` is the user's `pg_options`."""
-    if not isinstance(options, Mapping | None):
-        raise TypeError(
-            "oarlock takes pg_options as a dict of oarlock.init's keywords, "
-            f"not as {type(options).__name__}"
-        )
-    # PyTorch passes its default as if the user had chosen it, which would hide OARLOCK_TIMEOUT.
-    chosen = group.timeout != dist.constants.default_pg_timeout
-    timeout = group.timeout.total_seconds() if chosen else None
+@dataclass(frozen=True)
+class Meeting:
+    """What a group needs to open links of its own. It is also the store of `oarlock.init`."""
 
-    world = _world_backend()
-    if world is not None and not options:
-        return world.subgroup(group.global_ranks_in_group, timeout)
-    settings = {"timeout": timeout, **(options or {})}
-    store = _Store(group.store)
-    return Backend(
-        oarlock.init(rank=group.group_rank, size=group.group_size, store=store, **settings)
-    )
+    store: c10d.Store
+    settings: Mapping[str, Any]
 
+    def join(self, rank: int, size: int, timeout: float) -> oarlock.Communicator:
+        settings = {**self.settings, "timeout": timeout}
+        return oarlock.init(rank=rank, size=size, store=self, **settings)
 
-def _world_backend() -> Backend | None:
-    """The default group's backend if that is oarlock, whose links a new group can then share."""
-    world, cpu = dist.group.WORLD, torch.device("cpu")
-    if world is None or cpu not in world._device_types:
-        return None
-    backend = world._get_backend(cpu)
-    return backend if isinstance(backend, Backend) else None
-
-
-class _Store:
-    """PyTorch's store, with the `get` that `oarlock.init` wants: one that does not wait."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def at(self, store: c10d.Store) -> "Meeting":
+        return replace(self, store=store)
 
     def set(self, key: str, value: bytes) -> None:
-        self._store.set(key, value)  # type: ignore[arg-type]
+        self.store.set(key, value)  # type: ignore[arg-type]
 
     def get(self, key: str) -> bytes | None:
-        return self._store.get(key) if self._store.check([key]) else None
+        """PyTorch's own would wait for a missing key."""
+        return self.store.get(key) if self.store.check([key]) else None
+
+
+def settings_of(pg_options: object) -> Mapping[str, Any]:
+    # PyTorch hands the same options to each backend of a group, so they may be NCCL's.
+    if pg_options is None or isinstance(pg_options, c10d.Backend.Options):
+        return {}
+    if not isinstance(pg_options, Mapping):
+        raise TypeError(
+            "oarlock takes pg_options as a dict of oarlock.init's keywords, "
+            f"not as {type(pg_options).__name__}"
+        )
+    return pg_options
+
+
+def seconds_of(timeout: timedelta) -> float:
+    """PyTorch passes its default as if the user had chosen it, which would hide the variable."""
+    variable = os.environ.get("OARLOCK_TIMEOUT")
+    if timeout != dist.constants.default_pg_timeout or not variable:
+        return timeout.total_seconds()
+    try:
+        return float(variable)
+    except ValueError:
+        raise ValueError(f"OARLOCK_TIMEOUT is {variable!r}: give seconds above 0, or inf") from None

@@ -1,30 +1,100 @@
-"""The all-reduce of sparse tensors, which DDP needs for the gradients of a sparse embedding."""
+"""The all-reduce of sparse tensors, which DDP needs for the gradients of a sparse embedding.
 
+It takes two rounds. In the first, which has its place among the group's collectives, ranks tell
+how many entries they have. The group may have gone on by the time that ends, so the entries
+follow on a second communicator, from a thread.
+"""
+
+import concurrent.futures
 import math
+import zlib
 
 import torch
+from torch import Tensor
 
 import oarlock
+from oarlock.torch._background import Background
+from oarlock.torch._reduce_ops import overwrite
 
 
-def all_reduce_sparse(comm: oarlock.Communicator, tensor: torch.Tensor, op: str) -> None:
-    """Gathers all ranks' entries and adds them up, in place. It always blocks."""
-    if op != "sum":
-        raise ValueError(f"a sparse all_reduce can only sum, and the reduce op is {op}")
-    mine = tensor.detach().coalesce()
-    index_width, row_shape = mine.sparse_dim(), mine.values().shape[1:]
+class Sum:
+    """A sparse all-reduce that is under way."""
 
-    layout = [mine._nnz(), hash((index_width, *mine.shape))]
-    layouts = torch.empty(comm.size, len(layout), dtype=torch.int64)
-    comm.all_gather(torch.tensor(layout), layouts)
-    entries, shapes = layouts.T.tolist()
-    if len(set(shapes)) > 1:
-        raise ValueError(f"ranks differ on a sparse tensor's shape: here it is {list(mine.shape)}")
+    def __init__(self, first_round: oarlock.Work) -> None:
+        self.first_round = first_round
+        self.outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
 
-    indices = torch.empty(sum(entries), index_width, dtype=torch.int64)
-    values = torch.empty(sum(entries), *row_shape, dtype=mine.dtype)
-    comm.all_gather(mine.indices().T, indices, counts=[n * index_width for n in entries])
-    comm.all_gather(mine.values(), values, counts=[n * math.prod(row_shape) for n in entries])
-    total = torch.sparse_coo_tensor(indices.T, values, mine.shape, check_invariants=True)
-    with torch.no_grad():
-        tensor.copy_(total.coalesce())
+    def wait(self, timeout: float | None = None) -> None:
+        if timeout is None:
+            self.first_round.wait()  # So that Ctrl-C aborts the group, as in any other wait.
+        self.outcome.result(timeout)
+
+    def done(self) -> bool:
+        return self.outcome.done()
+
+
+class SparseSums:
+    """One group's sparse all-reduces. They end in order."""
+
+    def __init__(self, comm: oarlock.Communicator) -> None:
+        self._comm = comm
+        self._second: oarlock.Communicator | None = None
+        self._background = Background()
+        self._latest: Sum | None = None
+
+    def all_reduce(self, tensor: Tensor, op: str, *, wait: bool) -> Sum:
+        if op != "sum":
+            raise ValueError(f"a sparse all_reduce can only sum, and the reduce op is {op}")
+        mine = tensor.detach().coalesce()
+        layout = [mine._nnz(), zlib.crc32(_describe(mine).encode())]
+        layouts = torch.empty(self._comm.size, len(layout), dtype=torch.int64, device="cpu")
+        first_round = self._comm.all_gather(layouts.new_tensor(layout), layouts, wait=False)
+        call = self._latest = Sum(first_round)
+
+        def complete() -> None:
+            try:
+                first_round.wait()
+                overwrite(tensor, self._add_up(mine, layouts))
+            except Exception as error:
+                call.outcome.set_exception(error)
+            else:
+                call.outcome.set_result(None)
+
+        self._background.run_in_order(complete)
+        if wait:
+            call.wait()
+        return call
+
+    def pending(self) -> Sum | None:
+        """The latest sum, which stands for all, unless it has ended."""
+        return self._latest if self._latest and not self._latest.done() else None
+
+    def finish(self) -> None:
+        if call := self.pending():
+            concurrent.futures.wait([call.outcome])
+
+    def close(self) -> None:
+        if self._second:
+            self._second.close()
+        self._background.stop()
+
+    def _add_up(self, mine: Tensor, layouts: Tensor) -> Tensor:
+        entries, kinds = layouts.T.tolist()
+        if len(set(kinds)) > 1:
+            raise ValueError(
+                f"ranks differ on a sparse tensor's shape or type: here it is {_describe(mine)}"
+            )
+        comm = self._second = self._second or self._comm._subgroup(range(len(entries)), "sparse")
+        comm.timeout = self._comm.timeout
+
+        index_width, row_shape = mine.sparse_dim(), mine.values().shape[1:]
+        indices = torch.empty(sum(entries), index_width, dtype=torch.int64)
+        values = torch.empty(sum(entries), *row_shape, dtype=mine.dtype)
+        comm.all_gather(mine.indices().T, indices, counts=[n * index_width for n in entries])
+        comm.all_gather(mine.values(), values, counts=[n * math.prod(row_shape) for n in entries])
+        total = torch.sparse_coo_tensor(indices.T, values, mine.shape, check_invariants=True)
+        return total.coalesce()
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)}, sparse in {tensor.sparse_dim()} dimensions"

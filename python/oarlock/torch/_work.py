@@ -1,72 +1,165 @@
 """Calls that are under way, as PyTorch's Work and Future."""
 
+import contextlib
+import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import WorkResult
 from torch.futures import Future
 
 import oarlock
-from oarlock.torch._background import Background, Job
+from oarlock.torch._background import Background, Call, Job
+
+T = TypeVar("T")
 
 _NO_LIMIT = timedelta(0)
+_HOOKS_THAT_CALL_FROM_CALLBACKS = (
+    "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook",
+    "torch.distributed.algorithms.ddp_comm_hooks.quantization_hooks",
+)
+_CALLERS_OF_THE_REDUCER = ("torch.autograd.graph", "torch.nn.parallel.distributed")
+
+
+class WaitRanOut(TimeoutError, RuntimeError):
+    """oarlock's own waits raise the first kind, and programs written for Gloo catch the second."""
 
 
 class Work(dist.Work):
-    """The core's calls behind one of PyTorch's. They end in order, and fill `outputs`."""
+    """The calls behind one of PyTorch's. They fill `outputs`."""
 
     def __init__(
         self,
-        calls: Sequence[oarlock.Work],
-        outputs: list[torch.Tensor],
+        calls: Sequence[Call],
+        outputs: list[Tensor],
         background: Background,
+        timeout: timedelta,
     ) -> None:
         super().__init__()
-        self._calls = calls
-        self._outputs = outputs
+        self.calls = calls
+        self.outputs = outputs
+        self.time_allowed = timeout
         self._background = background
-        self._future: Future[list[torch.Tensor]] | None = None
+        self._future: Future[list[Tensor]] | None = None
 
     def wait(self, timeout: timedelta = _NO_LIMIT) -> bool:
         deadline = time.monotonic() + timeout.total_seconds() if timeout > _NO_LIMIT else None
-        for call in self._calls:
-            call.wait(None if deadline is None else max(deadline - time.monotonic(), 0.0))
-            self._background.forget(call)
+        try:
+            for call in self.calls:
+                call.wait(None if deadline is None else max(deadline - time.monotonic(), 0.0))
+                self._background.forget(call)
+        except TimeoutError:
+            if deadline is None:
+                raise  # A signal handler's.
+            seconds = timeout.total_seconds()
+            raise WaitRanOut(f"the wait timed out after {seconds:g} s; the call goes on") from None
         return True
 
     def is_completed(self) -> bool:
-        return all(call.done() for call in self._calls)
+        return all(call.done() for call in self.calls)
 
-    def result(self) -> list[torch.Tensor]:
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        """Why the call failed, if it has so far."""
+        try:
+            for call in self.calls:
+                if call.done():
+                    call.wait()
+        except Exception as error:
+            return error
+        return None
+
+    def result(self) -> list[Tensor]:
         self.wait()
-        return self._outputs
+        return self.outputs
 
-    def get_future(self) -> Future[list[torch.Tensor]]:
+    def source_rank(self) -> int:
+        sender = self.calls[0].wait() if len(self.calls) == 1 else None
+        if sender is None:
+            raise RuntimeError("only the Work of a receive has a source rank")
+        return sender
+
+    def get_future(self) -> Future[list[Tensor]]:
+        if _inquiry.found is not None:
+            _inquiry.found.append(self)
+            return Future()
         if self._future is None:
-            # A callback that raises fails its future for C++ too, where DDP waits. There, the
-            # error of `set_exception` would be only a value of the wrong type.
-            trigger: Future[None] = Future()
-            self._future = trigger.then(lambda _: self.result())
-            if self.is_completed():
-                trigger.set_result(None)
+            asker = sys._getframe().f_back
+            if asker is not None and self._must_be_complete(asker.f_globals.get("__name__")):
+                self._future = cast(Future[list[Tensor]], torch._C.fork(self.result))
             else:
-                self._submit(lambda: trigger.set_result(None))
+                self._future = self._when_ended(self.result)
         return self._future
+
+    def _must_be_complete(self, asking_module: str | None) -> bool:
+        """Some of DDP's hooks can't use a future that Python completes later.
+
+        Collectives that their callbacks make would race with those of the next bucket.
+        The FP16_COMPRESS hook in C++ needs a value of C++'s type, which only `fork` gives.
+        """
+        if asking_module in _CALLERS_OF_THE_REDUCER:
+            return any(output.dtype is torch.float16 for output in self.outputs)
+        return asking_module in _HOOKS_THAT_CALL_FROM_CALLBACKS
+
+    def outcome(self) -> Future[int]:
+        """Under its name of `get_future_result`, the flight recorder would ask it of every call."""
+        return self._when_ended(self._result_code)
+
+    def _result_code(self) -> int:
+        with contextlib.suppress(oarlock.Error, ValueError):
+            self.wait()
+        match self.exception():
+            case None:
+                return WorkResult.SUCCESS.value
+            case oarlock.Timeout():
+                return WorkResult.TIMEOUT.value
+            case _:
+                return WorkResult.COMM_ERROR.value
+
+    def _when_ended(self, wait_for_value: Callable[[], T]) -> Future[T]:
+        # A callback that raises fails its future for C++ too, where DDP waits. There, the error
+        # of `set_exception` would be only a value of the wrong type.
+        trigger: Future[None] = Future()
+        future = trigger.then(lambda _: wait_for_value())
+        if self.is_completed():
+            trigger.set_result(None)
+        else:
+            self._submit(lambda: trigger.set_result(None))
+        return future
 
     def _submit(self, job: Job) -> None:
         self._background.run_in_order(job)
 
 
 class Transfer(Work):
-    """A send or a receive. It may end at any time, so no other future may queue behind its own."""
-
-    def source_rank(self) -> int:
-        sender = self._calls[0].wait()
-        if sender is None:
-            raise ValueError("a send has no source rank")
-        return sender
+    """Sends and receives. They may end at any time, so no other future may queue behind theirs."""
 
     def _submit(self, job: Job) -> None:
         self._background.run_apart(job)
+
+
+class _Inquiry(threading.local):
+    found: list[Work] | None = None
+
+
+_inquiry = _Inquiry()
+
+
+def work_behind(handle: dist.Work) -> Work | None:
+    """PyTorch hands out a Work in a wrapper, which only `wait` and `get_future` always pass."""
+    found: list[Work] = []
+    _inquiry.found = found
+    try:
+        with contextlib.suppress(RuntimeError):  # Another backend's Work may have no future.
+            handle.get_future()
+    finally:
+        _inquiry.found = None
+    return found[0] if found else None

@@ -1,0 +1,225 @@
+"""PyTorch's collectives, sends and receives, each as calls on a communicator.
+
+PyTorch chose the methods' names. It wraps a single tensor in a list, and passes an empty list
+for what only the root has. A blocking call runs on the caller's thread and returns no Work, as
+NCCL's does: waiting on even a finished one takes longer than a small all-reduce.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+import oarlock
+from oarlock.torch._background import Background, Call
+from oarlock.torch._reduce_ops import OP_NAMES, Reduction, overwrite
+from oarlock.torch._sparse import SparseSums
+from oarlock.torch._timeouts import Timeouts, in_pytorchs_words
+from oarlock.torch._work import Transfer, Work
+
+# Each call has its own class of options, and PyTorch's stubs leave out some of their fields.
+Options = Any
+# A call on the communicator that lacks only its `wait` keyword.
+Start = Callable[..., Any]
+
+_NO_TIME = timedelta(0)
+# In this mode PyTorch keeps every call's Work for later, and crashes on a missing one.
+_needs_work = c10d._allow_inflight_collective_as_graph_input
+
+
+class Calls(c10d.Backend):
+    """The half of a backend that moves data."""
+
+    def __init__(self, comm: oarlock.Communicator) -> None:
+        super().__init__(comm.rank, comm.size)
+        self.comm = comm
+        self._background = Background()
+        self._timeouts = Timeouts(comm)
+        self._sparse = SparseSums(comm)
+        self._batch: list[Work] | None = None
+
+    def allreduce(self, tensors: list[Tensor], opts: Options) -> Work | None:
+        if not (opts.asyncOp or _needs_work()):
+            # The commonest call of all, so it goes through no helper and looks at no tensor.
+            try:
+                [tensor] = tensors
+                return self.comm.all_reduce(tensor, OP_NAMES[hash(opts.reduceOp)])
+            except (KeyError, TypeError, ValueError):
+                pass  # Nothing has happened. What follows serves the rare cases, or raises again.
+        if len(tensors) > 1:
+            Reduction(opts.reduceOp).fold(tensors)
+        return self.allreduce_coalesced(tensors, opts)
+
+    allreduce_sparse = allreduce
+
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Options) -> Work | None:
+        op = Reduction(opts.reduceOp)
+        starts = [
+            partial(self._sparse.all_reduce if x.is_sparse else self.comm.all_reduce, x, op.name)
+            for x in map(op.scale, tensors)
+        ]
+        return self._run(starts, tensors, opts)
+
+    def reduce(self, tensors: list[Tensor], opts: Options) -> Work | None:
+        op, root, x = Reduction(opts.reduceOp), opts.rootRank, _only(tensors)
+        x = op.scale(x) if self.comm.rank == root else op.scaled(x)
+        return self._run([partial(self.comm.reduce, x, root, op.name)], tensors, opts)
+
+    def broadcast(self, tensors: list[Tensor], opts: Options) -> Work | None:
+        if len(tensors) > 1 and self.comm.rank == opts.rootRank:
+            for tensor in tensors:
+                overwrite(tensor, tensors[opts.rootTensor])
+        starts = [partial(self.comm.broadcast, x, opts.rootRank) for x in tensors]
+        return self._run(starts, tensors, opts)
+
+    def allgather(self, outs: list[list[Tensor]], xs: list[Tensor], opts: Options) -> Work | None:
+        """Each list of `outs` gets all of rank 0's inputs, then all of rank 1's, and so on."""
+        starts = [
+            partial(self.comm.all_gather, x, parts[index :: len(xs)])
+            for parts in outs
+            for index, x in enumerate(xs)
+        ]
+        return self._run(starts, [part for parts in outs for part in parts], opts)
+
+    def allgather_coalesced(
+        self, outs: list[list[Tensor]], xs: list[Tensor], opts: Options
+    ) -> Work | None:
+        """Here `outs` has a list for each rank."""
+        if any(len(parts) != len(xs) for parts in outs):
+            raise ValueError(f"each rank's list of outputs needs {len(xs)}, one for each input")
+        return self.allgather([[part for parts in outs for part in parts]], xs, opts)
+
+    def all_gather_single(self, out: Tensor, x: Tensor, opts: Options) -> Work | None:
+        return self._run([partial(self.comm.all_gather, x, out)], [out], opts)
+
+    def all_gather_single_coalesced(
+        self, outs: list[Tensor], xs: list[Tensor], opts: Options
+    ) -> Work | None:
+        starts = [partial(self.comm.all_gather, x, out) for out, x in zip(outs, xs, strict=True)]
+        return self._run(starts, outs, opts)
+
+    def reduce_scatter(
+        self, outs: list[Tensor], xs: list[list[Tensor]], opts: Options
+    ) -> Work | None:
+        op = Reduction(opts.reduceOp)
+        starts = [
+            partial(self.comm.reduce_scatter, [*map(op.scaled, parts)], out, op.name)
+            for out, parts in zip(outs, xs, strict=True)
+        ]
+        return self._run(starts, outs, opts)
+
+    def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Options) -> Work | None:
+        return self.reduce_scatter_single_coalesced([out], [x], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outs: list[Tensor], xs: list[Tensor], opts: Options
+    ) -> Work | None:
+        op = Reduction(opts.reduceOp)
+        starts = [
+            partial(self.comm.reduce_scatter, op.scaled(x), out, op.name)
+            for out, x in zip(outs, xs, strict=True)
+        ]
+        return self._run(starts, outs, opts)
+
+    def gather(self, outs: list[list[Tensor]], xs: list[Tensor], opts: Options) -> Work | None:
+        parts = outs[0] if outs else []
+        start = partial(self.comm.gather, _only(xs), parts or None, opts.rootRank)
+        return self._run([start], parts, opts)
+
+    def gather_single(self, out: Tensor, x: Tensor, opts: Options) -> Work | None:
+        return self._run([partial(self.comm.gather, x, out, opts.rootRank)], [out], opts)
+
+    def scatter(self, outs: list[Tensor], xs: list[list[Tensor]], opts: Options) -> Work | None:
+        start = partial(self.comm.scatter, xs[0] if xs else None, _only(outs), opts.rootRank)
+        return self._run([start], outs, opts)
+
+    def alltoall(self, outs: list[Tensor], xs: list[Tensor], opts: Options) -> Work | None:
+        return self._run([partial(self.comm.all_to_all, xs, outs)], outs, opts)
+
+    def all_to_all_single(
+        self, out: Tensor, x: Tensor, out_rows: list[int], x_rows: list[int], opts: Options
+    ) -> Work | None:
+        sent, received = self._counts(x, x_rows), self._counts(out, out_rows)
+        start = partial(self.comm.all_to_all, x, out, send_counts=sent, recv_counts=received)
+        return self._run([start], [out], opts)
+
+    def barrier(self, opts: Options) -> Work | None:
+        """All earlier collectives end before it does, and sparse ones end apart from the rest."""
+        starts: list[Start] = [self.comm.barrier]
+        if sparse := self._sparse.pending():
+            starts.append(lambda wait: sparse.wait() if wait else sparse)
+        return self._run(starts, [], opts)
+
+    def monitored_barrier(self, opts: Options, wait_all_ranks: bool = False) -> None:
+        barrier = self.comm.barrier(wait=False)
+        try:
+            if opts.timeout >= _NO_TIME:  # An unset one is negative.
+                self._timeouts.enforce([barrier], opts.timeout)
+            barrier.wait()
+        except oarlock.Timeout as error:
+            raise in_pytorchs_words(error, self.comm.rank, wait_all_ranks) from None
+
+    def send(self, tensors: list[Tensor], dst: int, tag: int) -> Work:
+        return self._transfer(self.comm.send(_only(tensors), dst, tag, wait=False), tensors)
+
+    def recv(self, tensors: list[Tensor], src: int | None, tag: int) -> Work:
+        return self._transfer(self.comm.recv(_only(tensors), src, tag, wait=False), tensors)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+        return self.recv(tensors, None, tag)
+
+    def start_coalescing(self) -> None:
+        """Calls start as they are made, so a batch only has to give one Work for them all."""
+        self._batch = []
+
+    def end_coalescing(self) -> Work:
+        works, self._batch = self._batch or [], None
+        calls = [call for work in works for call in work.calls]
+        outputs = [output for work in works for output in work.outputs]
+        return Transfer(calls, outputs, self._background, self._timeouts.usual)
+
+    def _run(self, starts: Sequence[Start], outputs: list[Tensor], opts: Options) -> Work | None:
+        has_timeout = opts.timeout > _NO_TIME
+        if not (opts.asyncOp or has_timeout or _needs_work()):
+            for start in starts:
+                start(wait=True)
+            return None
+
+        calls = [start(wait=False) for start in starts]
+        self._background.remember(calls)
+        timeout = opts.timeout if has_timeout else self._timeouts.usual
+        work = Work(calls, outputs, self._background, timeout)
+        if has_timeout and opts.asyncOp:
+            self._background.run_apart(partial(self._timeouts.enforce, calls, timeout))
+        elif has_timeout:
+            self._timeouts.enforce(calls, timeout)
+        if not opts.asyncOp:
+            work.wait()
+        return self._add_to_batch(work)
+
+    def _transfer(self, call: Call, tensors: list[Tensor]) -> Work:
+        return self._add_to_batch(Transfer([call], tensors, self._background, self._timeouts.usual))
+
+    def _add_to_batch(self, work: Work) -> Work:
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def _counts(self, tensor: Tensor, rows: list[int]) -> list[int] | None:
+        """PyTorch splits the first dimension, where oarlock counts elements."""
+        if rows:
+            row_length = math.prod(tensor.shape[1:])
+            return [count * row_length for count in rows]
+        if tensor.dim() > 0 and len(tensor) % self.comm.size:
+            raise ValueError(f"{len(tensor)} rows do not split evenly among {self.comm.size} ranks")
+        return None
+
+
+def _only(tensors: list[Tensor]) -> Tensor:
+    if len(tensors) != 1:
+        raise ValueError(f"this call takes a list of one tensor, and got {len(tensors)}")
+    return tensors[0]
