@@ -12,6 +12,8 @@ PATHS = {
 TRANSPORTS, SIZES = ["shm", "tcp"], [1, 2, 3, 5, 8]
 if IS_GUEST:
     PATHS, TRANSPORTS, SIZES = {"rdma": {"transport": "rdma"}}, ["rdma"], [3]
+# The address family has no say in the algorithms, so one size does for IPv6.
+WORLDS = [(path, size) for path in PATHS for size in SIZES if path != "tcp6" or size == 3]
 
 
 @pytest.fixture
@@ -59,7 +61,7 @@ def launch(pool, request):
 
     def launch(size, **options):
         assert not jobs, "a test has one pooled job"
-        pool.extend(Rank() for _ in range(size - len(pool)))
+        pool.extend(Rank(fresh=not IS_GUEST) for _ in range(size - len(pool)))
         jobs.append(Job(pool[:size]))
         return jobs[0].join(**options)
 
@@ -70,7 +72,7 @@ def launch(pool, request):
         jobs[0].run(lambda comm: comm.close())
 
 
-@pytest.fixture(params=[(path, n) for path in PATHS for n in SIZES], ids="{0[0]}-{0[1]}".format)
+@pytest.fixture(params=WORLDS, ids="{0[0]}-{0[1]}".format)
 def world(request, launch):
     """A job of each size, on each path."""
     path, size = request.param

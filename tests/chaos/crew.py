@@ -11,10 +11,9 @@ from itertools import zip_longest
 import numpy as np
 
 import oarlock
-from chaos.process import ForkedRank
 from chaos.work import BUSY_S, ride_out
 from harness.faults import name_of, shared_error
-from harness.job import PATIENCE_S, Job, eventually
+from harness.job import PATIENCE_S, Job, Rank, eventually
 from harness.network import DATA_BYTES, Network
 from harness.operations import exchange
 from harness.system import descriptors_and_threads
@@ -61,7 +60,9 @@ class Crew:
             "OARLOCK_TRANSPORT": self.dice.choice(["auto", "auto", "tcp"]),
         }
         self.history.append(f"a job on IPv{family}, transport {settings['OARLOCK_TRANSPORT']}")
-        self.job.extend(ForkedRank(host, TMPDIR=self._folder, **settings) for host in placement)
+        for host in placement:
+            self.job.append(Rank(host.prefix, TMPDIR=self._folder, **settings))
+            self.job[-1].host = host
         self.job.join(placement[0].address[family])
         self.settle()
 

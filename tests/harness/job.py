@@ -20,6 +20,7 @@ import cloudpickle
 
 import oarlock
 from harness import here
+from harness.nursery import Forked
 
 # Long enough for a busy machine. Only a failing test waits it out.
 PATIENCE_S = 60
@@ -68,19 +69,29 @@ def eventually(condition, patience_s=PATIENCE_S / 2):
 
 
 class Rank:
-    """One process. `prefix` is a command that runs it, such as `ip netns exec NAME`."""
+    """One process. `prefix` is a command that runs it, such as `ip netns exec NAME`.
 
-    def __init__(self, prefix=(), **settings):
+    It is forked where that can be done. A `fresh` one is not, and so has addresses of its own.
+    """
+
+    def __init__(self, prefix=(), *, fresh=False, **settings):
         self.connection, theirs = connection.Pipe()
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        variables = environment(**settings)
         with theirs:
-            self.process = subprocess.Popen(
-                [*prefix, sys.executable, "-m", "harness.rank", str(theirs.fileno())],
-                env=environment(**settings),
-                pass_fds=[theirs.fileno()],
-                stderr=self.log,
-                process_group=0,
-            )
+            match list(prefix), fresh or sys.platform != "linux":
+                case [], False:
+                    self.process = Forked(variables, None, theirs, self.log)
+                case ["ip", "netns", "exec", namespace], False:
+                    self.process = Forked(variables, namespace, theirs, self.log)
+                case _:
+                    self.process = subprocess.Popen(
+                        [*prefix, sys.executable, "-m", "harness.rank", str(theirs.fileno())],
+                        env=variables,
+                        pass_fds=[theirs.fileno()],
+                        stderr=self.log,
+                        process_group=0,
+                    )
         self.pid = self.process.pid
 
     def start(self, function):
