@@ -15,7 +15,7 @@ import numpy as np
 import oarlock
 import paddle
 from oarlock.paddle import _backward, _private, _sparse
-from oarlock.paddle._bucket import Bucket
+from oarlock.paddle._bucket import Bucket, Slot
 from oarlock.paddle._process_group import ProcessGroup
 from paddle import Tensor
 
@@ -97,7 +97,7 @@ class Reducer:
             self._late.add(slot_id)
             return
         self._awaited[index].discard(slot_id)
-        # Nothing is left to overlap the last one, and a blocking call wakes no other thread.
+        # The last waits for `finish`: little is left to overlap, and a blocking call is quicker.
         while len(self._started) < len(self._buckets) - 1 and not self._awaited[len(self._started)]:
             self._start_next()
 
@@ -132,14 +132,7 @@ class Reducer:
 
     def _compare_gradients(self) -> None:
         """A parameter that no rank has a gradient for gets none, so that optimizers skip it."""
-        mine = [
-            _LATE
-            if id(slot) in self._late
-            else _ABSENT
-            if slot.parameter.grad is None
-            else _PRESENT
-            for slot in self._slots
-        ]
+        mine = [self._state(slot) for slot in self._slots]
         highest = np.array(mine, np.uint8)
         self._comm.all_reduce(highest, "max")
         for slot, own, anyones in zip(self._slots, mine, highest.tolist(), strict=True):
@@ -152,6 +145,11 @@ class Reducer:
             if own == _ABSENT and anyones == _PRESENT:
                 slot.become_gradient()
 
+    def _state(self, slot: Slot) -> int:
+        if id(slot) in self._late:
+            return _LATE
+        return _ABSENT if slot.parameter.grad is None else _PRESENT
+
 
 def _filled(bucket: Bucket) -> Tensor:
     for slot in bucket.slots:
@@ -160,7 +158,10 @@ def _filled(bucket: Bucket) -> Tensor:
 
 
 def _notify(owner: weakref.ref[Reducer], index: int | None = None, slot_id: int = 0) -> None:
-    """The hook. Paddle never frees one, and can't pass on what it raises."""
+    """The hook, with the bucket and the slot if it has any. Paddle can't pass on what it raises.
+
+    Paddle never removes a hook, so this one holds the reducer weakly.
+    """
     reducer, this_pass = owner(), _backward.running()
     if reducer is None or reducer not in _armed or this_pass is None or this_pass.deferred:
         return
