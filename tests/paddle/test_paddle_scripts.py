@@ -17,7 +17,7 @@ from harness.job import PATIENCE_S, environment, free_port
 
 ROOT = Path(__file__).parents[2]
 # How far from the launcher's port ranks meet.
-PORT_OFFSET = 123
+PORT_OFFSET = 122
 
 SCRIPT = """
 import pathlib
