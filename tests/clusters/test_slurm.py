@@ -51,6 +51,9 @@ def test_srun_needs_no_setting(slurm):
     assert_both_jobs(slurm.run("srun", "-N3", "-n4", *BOTH_RANKS), ["node08", *NAMES])
     assert_job(slurm.run("srun", "-w", "node[09-10]", "--mpi=pmi2", *PYTHON_RANK), NAMES[1:])
 
+    doctor = ["srun", "-N2", sys.executable, "-m", "oarlock", "doctor", "--json"]
+    assert '"host":"node09"' in slurm.run(*doctor, OARLOCK_SECRET="sesame")
+
     local = slurm.run("srun", "-w", "node10", "-n3", *PYTHON_RANK)
     assert_job(local, ["node10"] * 3)
     assert "no secret" not in local

@@ -26,4 +26,4 @@ pub use meeting::{Awaited, Meeting, Word};
 pub use news::{Farewell, Fingerprint, Message};
 pub use node::{GroupReport, Node, Report};
 pub use overlay::{Address, Contact, Loss};
-pub use pace::Pace;
+pub use pace::{Pace, WARNING_DELAY};

@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use oarlock_link::Probing;
 
+/// How long a call or a shrink waits before it says for whom.
+pub const WARNING_DELAY: Duration = Duration::from_secs(30);
+
 /// Kernels probe in whole seconds, so a shorter timeout would catch healthy hosts.
 const TIMEOUT_MIN: Duration = Duration::from_secs(2);
 const TIMEOUT_MAX: Duration = Duration::from_secs(1 << 30);

@@ -139,6 +139,13 @@ impl Builder {
     }
 }
 
+/// It shows no option, since one is the secret.
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").finish_non_exhaustive()
+    }
+}
+
 /// A key-value store that all ranks of a job can reach. Only [`Builder::join`] uses it, on the
 /// caller's thread.
 pub trait Store: Send {

@@ -35,11 +35,12 @@ impl Environment {
             ("MASTER_PORT", port.to_string()),
             ("OARLOCK_ADDRESS", meeting),
         ];
-        let cpus = thread::available_parallelism().map_or(1, usize::from);
+        // Otherwise every rank starts a thread for every CPU.
+        let threads = (thread::available_parallelism().map_or(1, usize::from) / ranks).max(1);
         let defaults = [
             ("OARLOCK_SECRET", nodes.secret.iter().map(|byte| format!("{byte:02x}")).collect()),
-            // Otherwise every rank starts a thread for every CPU.
-            ("OMP_NUM_THREADS", (cpus / ranks).max(1).to_string()),
+            ("OMP_NUM_THREADS", threads.to_string()),
+            ("RAYON_NUM_THREADS", threads.to_string()),
             // Python holds back what it writes to a pipe, and loses it in a crash.
             ("PYTHONUNBUFFERED", "1".to_owned()),
         ];

@@ -43,6 +43,8 @@ fn the_users_secret_and_thread_count_are_kept() {
     let cpus = std::thread::available_parallelism().unwrap();
     let outcome = Outcome::of(command.env_remove("OMP_NUM_THREADS"));
     assert_eq!(outcome.stdout, format!("[0] mine {cpus}\n"));
+    let mut command = script("-n 1", "echo $RAYON_NUM_THREADS");
+    assert_eq!(Outcome::of(command.env("RAYON_NUM_THREADS", "")).stdout, format!("[0] {cpus}\n"));
 }
 
 #[test]

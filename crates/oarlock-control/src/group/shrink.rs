@@ -15,12 +15,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Scene;
 use crate::news::GroupNews;
-use crate::{Farewell, GroupReport, Loss, Pace};
+use crate::{Farewell, GroupReport, Loss, Pace, WARNING_DELAY};
 
 /// The least that a late rank is waited for, however short the timeout.
 const WAIT_MIN: Duration = Duration::from_secs(5);
-
-const WARNING_DELAY: Duration = Duration::from_secs(30);
 
 /// The ranks to leave out.
 type Proposal = BTreeSet<usize>;

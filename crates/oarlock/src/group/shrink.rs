@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use oarlock_control::{Shortfall, Survivors};
+use oarlock_control::{Shortfall, Survivors, WARNING_DELAY, words};
 use oarlock_reduce::DType;
 use oarlock_sys::Span;
 
@@ -105,7 +105,8 @@ impl Group {
                 self.board.latecomers.get().filter(|_| std::mem::take(&mut may_warn))
             {
                 let (rank, late) = (self.rank(), self.party.name_all(late));
-                log::warn(format_args!("rank {rank} has waited 30 s in shrink for {late}"));
+                let waited = words::seconds(WARNING_DELAY);
+                log::warn(format_args!("rank {rank} has waited {waited} in shrink for {late}"));
             }
             let is_over =
                 self.board.survivors.get().is_some() || origin.check_resolve(self).is_err();

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use oarlock_control::{Claim, words};
+use oarlock_control::{Claim, WARNING_DELAY, words};
 
 use super::Group;
 use crate::call::{Fingerprint, Kind, Message};
@@ -32,8 +32,6 @@ const PARENT_GRACE: Duration = Duration::from_secs(1);
 const ANNOUNCE_DELAY: Duration = Duration::from_millis(100);
 const RANKS_PER_DELAY: usize = 64;
 const ANNOUNCE_DELAY_MAX: Duration = Duration::from_millis(500);
-
-const WARNING_DELAY: Duration = Duration::from_secs(30);
 
 /// A call, as messages name it.
 #[derive(Clone, Copy)]
