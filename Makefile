@@ -13,12 +13,18 @@ PYTEST := "$(BIN)/pytest"
 PRECISE_TESTS := tests/test_trace.py
 NOT_ABOUT_THE_SYSTEM := tests/torch tests/test_arguments.py tests/test_package.py \
     tests/test_tensors.py tests/system/test_doctor.py
-# Runs a command in the time that all others leave, and outside the job slots of make.
-WHEN_IDLE := env -u MAKEFLAGS -u MFLAGS chrt --idle 0
+# Runs a command in the time that all others leave.
+WHEN_IDLE := chrt --idle 0
+# For goals that run beside others, which a second install would disturb.
+AS_INSTALLED := $(addprefix --assume-old=, install debian-packages system-tools)
+CANDLE := --manifest-path examples/candle/Cargo.toml
+# With this, the compiler lints what it builds.
+LINTING := RUSTC_WORKSPACE_WRAPPER=clippy-driver CLIPPY_ARGS=-Dwarnings
 
 CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge
 CROSS_TARGETS := aarch64-apple-darwin x86_64-apple-darwin aarch64-unknown-linux-gnu
-DEBIAN_PACKAGES := iproute2 nftables g++ qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+DEBIAN_PACKAGES := iproute2 nftables g++ qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
+    slurm-wlm openmpi-bin mpich dataset-fashion-mnist
 
 HOST = $(shell rustc --print host-tuple)
 # What cargo-fuzz would pass, which takes longer to compile than the targets do.
@@ -37,10 +43,13 @@ export PATH := $(BIN):$(PATH)
 export OBJC_DISABLE_INITIALIZE_FORK_SAFETY := YES
 # Without cached bytecode, every rank would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
+# Cargo would hold itself to the job slots of make.
+unexport MAKEFLAGS MFLAGS
 
-.PHONY: demo examples test test-system test-hosts test-portable test-rdma test-cross fuzz \
-    fuzz-build chaos when-idle root debian-packages micromamba cross-tools lint format bench \
-    bench-torch install
+.PHONY: demo examples test test-rust test-python test-paddle test-system test-hosts test-portable \
+    test-rdma test-cross test-clusters test-conformance test-conformance-8 test-older-torch \
+    test-candle fuzz fuzz-build chaos when-idle beside-rdma root debian-packages micromamba \
+    system-tools lint lint-rust lint-python format bench bench-torch bench-paddle install
 
 demo: install
 	$(TWO_RANKS) examples/digits.py
@@ -49,21 +58,34 @@ demo: install
 examples: install
 	$(TWO_RANKS) examples/fashion_mnist.py
 	$(TWO_RANKS) examples/tensor_parallel.py
+	$(TWO_RANKS) examples/paddle_digits.py
 
-test: lint install
-	cargo test --workspace --locked
-	$(PYTEST) -n 2 --ignore $(PRECISE_TESTS)
+test: .venv/dependencies
+	$(MAKE) --jobs 3 lint-rust install lint-python test-rust
+	$(MAKE) $(AS_INSTALLED) --jobs 2 test-python test-paddle
 	$(PYTEST) $(PRECISE_TESTS)
 
+test-rust:
+	cargo test --workspace --locked
+
+test-python: install
+	$(PYTEST) -n 3 --ignore $(PRECISE_TESTS)
+
+test-paddle: install
+	$(PYTEST) tests/paddle
+
 # Needs root on x86-64 Debian, and micromamba. The tests of hosts mostly wait, so builds run beside.
-test-system: root debian-packages cross-tools .cache/actionlint/bin/actionlint install
+test-system: root debian-packages system-tools .cache/actionlint/bin/actionlint install
 	.cache/actionlint/bin/actionlint
-	$(MAKE) --jobs 2 --output-sync test-hosts when-idle
-	$(MAKE) --jobs 2 --output-sync test-rdma test-portable
-	$(MAKE) fuzz FUZZ_SECONDS=3
+	$(MAKE) $(AS_INSTALLED) --jobs 2 --output-sync test-hosts when-idle
+	$(MAKE) $(AS_INSTALLED) --jobs 2 --output-sync test-rdma beside-rdma
 
 when-idle:
-	$(WHEN_IDLE) make fuzz-build test-cross
+	$(WHEN_IDLE) make $(AS_INSTALLED) fuzz-build test-cross test-candle
+
+beside-rdma:
+	make $(AS_INSTALLED) test-portable test-clusters test-conformance test-older-torch fuzz \
+	    FUZZ_SECONDS=3
 
 # Makes hosts out of network namespaces, with the mechanisms of Linux and then of macOS.
 test-hosts: root debian-packages install
@@ -73,13 +95,32 @@ test-hosts: root debian-packages install
 test-portable: export OARLOCK_PORTABLE := 1
 test-portable: install
 	cargo test --workspace --locked --lib --test api --test command
-	$(PYTEST) -n 2 -k "not tcp6" $(addprefix --ignore , $(NOT_ABOUT_THE_SYSTEM) $(PRECISE_TESTS))
+	$(PYTEST) -n 2 -k "not tcp6" -m "not arithmetic" \
+	    $(addprefix --ignore , $(NOT_ABOUT_THE_SYSTEM) $(PRECISE_TESTS))
 
 test-rdma: root debian-packages install
 	$(PYTEST) tests/rdma
 
-test-cross: debian-packages cross-tools
+test-cross: debian-packages system-tools
 	$(PYTEST) tests/cross
+
+# Slurm, two mpiruns, torchrun, Paddle's launcher and Ray, on hosts made of network namespaces.
+test-clusters: root debian-packages system-tools install
+	$(PYTEST) tests/clusters
+
+# PyTorch's own tests of a backend.
+test-conformance: install
+	PYTHONPATH=tests "$(BIN)/python" -m conformance
+
+test-conformance-8: install
+	PYTHONPATH=tests "$(BIN)/python" -m conformance --ranks 8
+
+test-older-torch: install
+
+test-candle: export CARGO_TARGET_DIR ?= $(CURDIR)/target
+test-candle: debian-packages
+	cargo test --workspace --locked --no-run --test command
+	PATH="$$CARGO_TARGET_DIR/debug:$$PATH" $(LINTING) cargo test $(CANDLE) --locked
 
 # Needs a C++ compiler. To run some targets only: make fuzz FUZZ_TARGETS="node link"
 fuzz: fuzz-build
@@ -90,17 +131,23 @@ fuzz: fuzz-build
 	done
 
 fuzz-build:
-	RUSTFLAGS="$(FUZZ_FLAGS)" cargo build $(FUZZ_CARGO)
+	RUSTFLAGS="$(FUZZ_FLAGS)" $(LINTING) cargo build $(FUZZ_CARGO)
 
 # To repeat a run: make chaos CHAOS="--faults 1000 --seed 7"
 chaos: root debian-packages install
 	PYTHONPATH=tests "$(BIN)/python" -m chaos $(CHAOS)
 
-lint: .venv/dependencies
+# The fuzz targets and the candle example are linted as they are built.
+lint: lint-rust lint-python
+
+lint-rust:
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings --cfg fuzzing
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
-	RUSTFLAGS="--cfg fuzzing" cargo clippy $(FUZZ_CARGO) --no-default-features -- -D warnings
+	cargo fmt $(CANDLE) --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings --cfg fuzzing
+	RUSTDOCFLAGS=-Dwarnings cargo doc --workspace --no-deps --locked --exclude oarlock-py
+
+lint-python: .venv/dependencies
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
@@ -108,6 +155,7 @@ lint: .venv/dependencies
 format: .venv/dependencies
 	cargo fmt --all
 	cargo fmt --manifest-path fuzz/Cargo.toml
+	cargo fmt $(CANDLE)
 	"$(BIN)/ruff" check --select I --fix .
 	"$(BIN)/ruff" format .
 
@@ -116,6 +164,9 @@ bench: install
 
 bench-torch: install
 	$(TWO_RANKS) bench/torch_all_reduce.py
+
+bench-paddle: install
+	$(TWO_RANKS) bench/paddle_all_reduce.py
 
 install: .venv/dependencies
 	"$(BIN)/maturin" develop --release --uv
@@ -138,8 +189,8 @@ debian-packages:
 	    = $(words $(DEBIAN_PACKAGES)) || \
 	    { apt-get update && apt-get install -y --no-install-recommends $(DEBIAN_PACKAGES); }
 
-cross-tools: .cache/rust/bin/cargo .venv/dependencies
-	"$(BIN)/uv" pip install --quiet --group cross
+system-tools: .cache/rust/bin/cargo .venv/dependencies
+	"$(BIN)/uv" pip install --quiet --group system
 
 # The oldest Rust that oarlock supports.
 .cache/rust/bin/cargo: | micromamba

@@ -19,11 +19,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import paddle
 import paddle.distributed as dist
+from paddle import nn
 
 import oarlock.paddle
-import paddle
-from paddle import nn
 
 SIZES = {"64 B": 64, "1 KiB": 1 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20}
 BATCH_BYTES = 32 << 20

@@ -6,12 +6,12 @@ oarlock run -n 2 -- python examples/paddle_digits.py
 import argparse
 
 import numpy as np
+import paddle
 import paddle.distributed as dist
+from paddle import nn
 from sklearn.datasets import load_digits
 
 import oarlock.paddle
-import paddle
-from paddle import nn
 
 BATCH_PER_RANK = 32
 TEST_IMAGES = 360

@@ -17,10 +17,8 @@ import oarlock
 
 __all__ = ["init"]
 
-Actor = ActorHandle[Any]
 
-
-def init(actors: Iterable[Actor], *, attribute: str = "comm", **options: Any) -> None:
+def init(actors: Iterable[ActorHandle], *, attribute: str = "comm", **options: Any) -> None:
     """Makes the actors ranks of a job, and stores each one's communicator in its `attribute`.
 
     `options` are those of `oarlock.init`. The actors also get the variables that torchrun sets.
@@ -47,7 +45,7 @@ def init(actors: Iterable[Actor], *, attribute: str = "comm", **options: Any) ->
     ray.get(joins)
 
 
-def _check(actors: list[Actor], options: dict[str, Any]) -> None:
+def _check(actors: list[ActorHandle], options: dict[str, Any]) -> None:
     if not actors:
         raise ValueError("the list of actors is empty")
     if strangers := [type(it).__name__ for it in actors if not isinstance(it, ActorHandle)]:
@@ -61,7 +59,7 @@ def _check(actors: list[Actor], options: dict[str, Any]) -> None:
         raise TypeError(f"the list of actors decides the {placed[0]}: leave that option out")
 
 
-def _call(actor: Actor, function: Callable[..., Any], *args: object) -> "ray.ObjectRef[Any]":
+def _call(actor: ActorHandle, function: Callable[..., Any], *args: object) -> "ray.ObjectRef[Any]":
     """Runs `function(instance, *args)` in the actor."""
     reference: ray.ObjectRef[Any] = actor.__ray_call__.remote(function, *args)
     return reference
@@ -84,5 +82,5 @@ def _join(
     options: dict[str, Any],
 ) -> None:
     os.environ.update({name: str(value) for name, value in variables.items()})
-    defaults = {} if os.environ.get("OARLOCK_SECRET") else {"secret": secret}
+    defaults: dict[str, Any] = {} if os.environ.get("OARLOCK_SECRET") else {"secret": secret}
     setattr(instance, attribute, oarlock.init(**(defaults | options)))

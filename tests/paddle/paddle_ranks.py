@@ -10,11 +10,11 @@ import traceback
 from pathlib import Path
 
 import numpy as np
+import paddle
 import paddle.distributed as dist
 import pytest
 
 import oarlock.paddle
-import paddle
 from harness.job import PATIENCE_S, free_port
 
 

@@ -6,11 +6,11 @@ import weakref
 from datetime import timedelta
 
 import numpy as np
+import paddle
 import paddle.distributed as dist
 import pytest
 from paddle_ranks import assert_equal, on_ranks, values
 
-import paddle
 from harness.job import eventually
 
 SIZE = 3
@@ -264,8 +264,8 @@ def test_a_wrong_argument_is_refused_and_harms_nothing(rank):
     embedding(paddle.to_tensor([1])).sum().backward()
     x = paddle.ones([3, 2])
     for error, words, call in [
-        (TypeError, "only dense", functools.partial(dist.all_reduce, embedding.weight.grad)),
-        (TypeError, "only dense", lambda: dist.all_gather([x, x.to_sparse_coo(2)], x)),
+        (TypeError, "is sparse", functools.partial(dist.all_reduce, embedding.weight.grad)),
+        (TypeError, "is sparse", lambda: dist.all_gather([x, x.to_sparse_coo(2)], x)),
         (TypeError, "not ndarray: use paddle.to_tensor", lambda: dist.all_reduce(np.ones(2))),
         (ValueError, "3 rows do not split evenly", lambda: dist.alltoall_single(x.clone(), x)),
         (ValueError, "all_gather", lambda: dist.stream.all_gather(paddle.ones([5]), x)),

@@ -6,15 +6,15 @@ import functools
 import gc
 import weakref
 
+import paddle
 import paddle.distributed as dist
 import paddle.nn.functional as F
 import pytest
+from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 from paddle_ranks import assert_close, assert_same_weights, noise, on_ranks, values
 
-import paddle
 from harness.job import eventually
-from paddle import nn
 
 WIDTH = 8
 TINY_BUCKETS = {"comm_buffer_size": 1e-4, "last_comm_buffer_size": 1e-4}

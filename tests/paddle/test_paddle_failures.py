@@ -2,17 +2,17 @@
 
 import os
 
+import paddle
 import paddle.distributed as dist
 import paddle.nn.functional as F
 import pytest
+from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.layers.mpu import mp_layers
 from paddle.distributed.utils import moe_utils
 from paddle_ranks import noise, on_ranks
 
 import oarlock.paddle
-import paddle
-from paddle import nn
 
 DIED = 9
 

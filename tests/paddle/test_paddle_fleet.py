@@ -1,7 +1,9 @@
 """Fleet's kinds of parallelism, each held to one process."""
 
+import paddle
 import paddle.nn.functional as F
 import pytest
+from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel as parallel
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
@@ -14,9 +16,6 @@ from paddle_ranks import (
     run_ranks,
     values,
 )
-
-import paddle
-from paddle import nn
 
 WORDS, WIDTH = 6, 8
 

@@ -3,13 +3,13 @@
 import os
 import socket
 
+import paddle
 import paddle.distributed as dist
 import pytest
 from paddle.distributed import destroy_process_group, fleet, new_group
 from paddle_ranks import assert_equal, on_ranks, run_ranks, values
 
 import oarlock.paddle
-import paddle
 from harness.job import free_port
 
 

@@ -4,11 +4,12 @@ import itertools
 import math
 from collections.abc import Sequence
 
-import oarlock
 import paddle
+from paddle import Tensor
+
+import oarlock
 from oarlock.paddle import _private
 from oarlock.paddle._sparse import to_dense
-from paddle import Tensor
 
 _ALIGNMENT_BYTES = 64
 

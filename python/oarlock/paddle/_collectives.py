@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import paddle.distributed as dist
+from paddle import Tensor
 
 from oarlock.paddle import _private
 from oarlock.paddle._process_group import ProcessGroup
-from paddle import Tensor
 
 # Paddle passes AVG on only to an NCCL this new. Otherwise it scales the caller's input, and sums.
 _NCCL_THAT_AVERAGES = 21000

@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
+import paddle
 import paddle.distributed as dist
 
 import oarlock
-import paddle
 from oarlock.paddle import (
     _backward,
     _collectives,

@@ -11,10 +11,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from paddle import Tensor
+
 import oarlock
 from oarlock.paddle import _backward
 from oarlock.paddle._task import FINISHED, Backlog, Task
-from paddle import Tensor
 
 BACKEND = "oarlock"
 
@@ -186,9 +187,9 @@ class ProcessGroup:
         backlog: Backlog | None = None,
     ) -> Task:
         for tensor in tensors:
-            # Paddle crashes when asked where a sparse gradient's memory is.
-            if not (isinstance(tensor, Tensor) and tensor.is_dense()):
-                _refuse(tensor)
+            if not isinstance(tensor, Tensor):
+                kind = type(tensor).__name__
+                raise TypeError(f"a collective takes tensors, not {kind}: use paddle.to_tensor")
         try:
             if sync_op:
                 call(*args)
@@ -217,14 +218,3 @@ def _each(parts: Parts) -> Sequence[Tensor]:
 
 def _part(tensor: Tensor, parts: int, index: int) -> Tensor:
     return tensor.detach().view([parts, -1])[index]
-
-
-def _refuse(tensor: object) -> NoReturn:
-    if isinstance(tensor, Tensor):
-        raise TypeError(
-            "a collective takes only dense tensors, and this one is sparse or has no values: "
-            "pass a dense copy. DataParallel averages sparse gradients by itself"
-        )
-    raise TypeError(
-        f"a collective takes Paddle's tensors, not {type(tensor).__name__}: use paddle.to_tensor"
-    )

@@ -11,13 +11,13 @@ import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import paddle
+from paddle import Tensor
 
 import oarlock
-import paddle
 from oarlock.paddle import _backward, _private, _sparse
 from oarlock.paddle._bucket import Bucket, Slot
 from oarlock.paddle._process_group import ProcessGroup
-from paddle import Tensor
 
 # What a rank tells the others of each gradient. The highest counts.
 _ABSENT, _PRESENT, _LATE = range(3)

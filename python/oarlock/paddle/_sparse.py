@@ -3,11 +3,11 @@
 import math
 
 import numpy as np
+import paddle
+from paddle import Tensor
 
 import oarlock
-import paddle
 from oarlock.paddle import _private
-from paddle import Tensor
 
 # In place of a count of rows. An embedding that is tied to a dense layer has a dense gradient.
 _ABSENT, _DENSE = -1, -2

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
+from paddle import Tensor
+
 import oarlock
 from oarlock.paddle import _backward, _private
-from paddle import Tensor
 
 _NO_LIMIT = timedelta(0)
 

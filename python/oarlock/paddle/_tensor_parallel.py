@@ -7,12 +7,12 @@ of them hold is already whole on each.
 from typing import Any
 
 import numpy as np
+import paddle
 import paddle.distributed as dist
+from paddle import Tensor
 from paddle.autograd import PyLayer
 
-import paddle
 from oarlock.paddle import _private
-from paddle import Tensor
 
 Context = Any
 Group = Any

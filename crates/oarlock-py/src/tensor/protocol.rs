@@ -8,7 +8,7 @@ use pyo3::types::PyType;
 
 use super::dlpack::{self, Exchange};
 use super::numpy::ArrayType;
-use super::{Refusal, View, buffer, torch};
+use super::{Refusal, View, buffer, imported_class, torch};
 
 /// A program that makes classes without end must not fill memory with them.
 const KNOWN_TYPES_MAX: usize = 32;
@@ -17,6 +17,7 @@ const KNOWN_TYPES_MAX: usize = 32;
 pub struct Protocol {
     kind: Kind,
     is_torch: bool,
+    is_paddle: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -45,7 +46,11 @@ impl Protocol {
                 None => Kind::Other { names_device: class.hasattr("__dlpack_device__")? },
             },
         };
-        let protocol = Protocol { kind, is_torch: torch::is_tensor_type(&class)? };
+        let is_of = |framework| {
+            let tensor = imported_class(class.py(), framework, "Tensor")?;
+            tensor.map_or(Ok(false), |tensor| class.is_subclass(&tensor))
+        };
+        let protocol = Protocol { kind, is_torch: is_of("torch")?, is_paddle: is_of("paddle")? };
 
         let mut known = known_types(class.py());
         // Freeing a class can run Python code, so that waits until the lock is gone.
@@ -59,6 +64,10 @@ impl Protocol {
     /// Reads the tensor that this protocol came from.
     #[inline]
     pub fn view(self, tensor: &Bound<'_, PyAny>) -> Result<View, Refusal> {
+        // Paddle crashes when asked where a sparse gradient's memory is.
+        if self.is_paddle && !tensor.call_method0(intern!(tensor.py(), "is_dense"))?.is_truthy()? {
+            return Err(Refusal::Type("is sparse, or has no values: pass a dense copy".into()));
+        }
         let mut view = match self.kind {
             // SAFETY: the tensor has the type that this was made from.
             Kind::NumPy(array_type) => unsafe { array_type.view(tensor) },
@@ -88,8 +97,8 @@ fn view_other(tensor: &Bound<'_, PyAny>, names_device: bool) -> Result<View, Ref
         dlpack::view(tensor)
     } else {
         Err(Refusal::Type(format!(
-            "must be a tensor (NumPy, PyTorch, or anything with the buffer protocol or DLPack), \
-             not {}",
+            "must be a tensor (NumPy, PyTorch, Paddle, or anything with the buffer protocol or \
+             DLPack), not {}",
             tensor.get_type().name()?
         )))
     }

@@ -3,18 +3,12 @@
 use oarlock::raw::DType::{BF16, Complex32, Complex64, Complex128, F16, F32, F64};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyType;
 
 use super::packed::Signs;
-use super::{Refusal, View, imported_class};
+use super::{Refusal, View};
 
 /// No offset into a storage gets this far, so a higher address needs no second look.
 const STORAGE_BYTES_MAX: usize = 1 << 40;
-
-pub fn is_tensor_type(class: &Bound<'_, PyType>) -> PyResult<bool> {
-    let tensor = imported_class(class.py(), "torch", "Tensor")?;
-    tensor.map_or(Ok(false), |tensor| class.is_subclass(&tensor))
-}
 
 #[inline]
 pub fn amend(view: &mut View, tensor: &Bound<'_, PyAny>) -> Result<(), Refusal> {
