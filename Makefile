@@ -15,8 +15,11 @@ NOT_ABOUT_THE_SYSTEM := tests/torch tests/test_arguments.py tests/test_package.p
     tests/test_tensors.py tests/system/test_doctor.py
 # Runs a command in the time that all others leave.
 WHEN_IDLE := chrt --idle 0
-# For goals that run beside others, which a second install would disturb.
-AS_INSTALLED := $(addprefix --assume-old=, install debian-packages system-tools)
+# Options for make, whose goals may run beside others that a second install would disturb. With a
+# number of jobs, cargo would hold itself to it.
+INSTALLED := $(addprefix --assume-old=, install debian-packages system-tools)
+AT_ONCE := $(INSTALLED) --jobs
+IN_TURN := $(INSTALLED) --jobs=1
 CANDLE := --manifest-path examples/candle/Cargo.toml
 # With this, the compiler lints what it builds.
 LINTING := RUSTC_WORKSPACE_WRAPPER=clippy-driver CLIPPY_ARGS=-Dwarnings
@@ -43,8 +46,6 @@ export PATH := $(BIN):$(PATH)
 export OBJC_DISABLE_INITIALIZE_FORK_SAFETY := YES
 # Without cached bytecode, every rank would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
-# Cargo would hold itself to the job slots of make.
-unexport MAKEFLAGS MFLAGS
 
 .PHONY: demo examples test test-rust test-python test-paddle test-system test-hosts test-portable \
     test-rdma test-cross test-clusters test-conformance test-conformance-8 test-older-torch \
@@ -61,8 +62,8 @@ examples: install
 	$(TWO_RANKS) examples/paddle_digits.py
 
 test: .venv/dependencies
-	$(MAKE) --jobs 3 lint-rust install lint-python test-rust
-	$(MAKE) $(AS_INSTALLED) --jobs 2 test-python test-paddle
+	$(MAKE) --jobs lint-rust install lint-python test-rust
+	$(MAKE) $(AT_ONCE) test-python test-paddle
 	$(PYTEST) $(PRECISE_TESTS)
 
 test-rust:
@@ -77,14 +78,14 @@ test-paddle: install
 # Needs root on x86-64 Debian, and micromamba. The tests of hosts mostly wait, so builds run beside.
 test-system: root debian-packages system-tools .cache/actionlint/bin/actionlint install
 	.cache/actionlint/bin/actionlint
-	$(MAKE) $(AS_INSTALLED) --jobs 2 --output-sync test-hosts when-idle
-	$(MAKE) $(AS_INSTALLED) --jobs 2 --output-sync test-rdma beside-rdma
+	$(MAKE) $(AT_ONCE) --output-sync test-hosts when-idle
+	$(MAKE) $(AT_ONCE) --output-sync test-rdma beside-rdma
 
 when-idle:
-	$(WHEN_IDLE) make $(AS_INSTALLED) fuzz-build test-cross test-candle
+	$(WHEN_IDLE) $(MAKE) $(IN_TURN) fuzz-build test-cross test-candle
 
 beside-rdma:
-	make $(AS_INSTALLED) test-portable test-clusters test-conformance test-older-torch fuzz \
+	$(MAKE) $(IN_TURN) test-portable test-clusters test-conformance test-older-torch fuzz \
 	    FUZZ_SECONDS=3
 
 # Makes hosts out of network namespaces, with the mechanisms of Linux and then of macOS.
