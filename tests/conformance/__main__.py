@@ -9,7 +9,7 @@ import unittest
 from pathlib import Path
 
 # The tests are those of CPU tensors, also on a machine with a GPU. The profiler would complain.
-os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "5"}
+os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6"}
 
 import torch
 
