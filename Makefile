@@ -24,6 +24,10 @@ CANDLE := --manifest-path examples/candle/Cargo.toml
 # With this, the compiler lints what it builds.
 LINTING := RUSTC_WORKSPACE_WRAPPER=clippy-driver CLIPPY_ARGS=-Dwarnings
 
+OLDER_TORCH := 2.15.0 2.14.1
+RANKS ?= 2
+BACKEND ?= oarlock
+
 CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge
 CROSS_TARGETS := aarch64-apple-darwin x86_64-apple-darwin aarch64-unknown-linux-gnu
 DEBIAN_PACKAGES := iproute2 nftables g++ qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
@@ -48,7 +52,7 @@ export OBJC_DISABLE_INITIALIZE_FORK_SAFETY := YES
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo examples test test-rust test-python test-paddle test-system test-hosts test-portable \
-    test-rdma test-cross test-clusters test-conformance test-conformance-8 test-older-torch \
+    test-rdma test-cross test-clusters test-older-torch conformance \
     test-candle fuzz fuzz-build chaos when-idle beside-rdma root debian-packages micromamba \
     system-tools lint lint-rust lint-python format bench bench-torch bench-paddle install
 
@@ -85,7 +89,7 @@ when-idle:
 	$(WHEN_IDLE) $(MAKE) $(IN_TURN) fuzz-build test-cross test-candle
 
 beside-rdma:
-	$(MAKE) $(IN_TURN) test-portable test-clusters test-conformance test-older-torch fuzz \
+	$(MAKE) $(IN_TURN) test-portable test-clusters conformance test-older-torch fuzz \
 	    FUZZ_SECONDS=3
 
 # Makes hosts out of network namespaces, with the mechanisms of Linux and then of macOS.
@@ -109,14 +113,15 @@ test-cross: debian-packages system-tools
 test-clusters: root debian-packages system-tools install
 	$(PYTEST) tests/clusters
 
-# PyTorch's own tests of a backend.
-test-conformance: install
-	PYTHONPATH=tests "$(BIN)/python" -m conformance
+# PyTorch's own tests of a backend. Also try RANKS=8, and BACKEND=gloo.
+conformance: install
+	PYTHONPATH=tests "$(BIN)/python" -m conformance --ranks $(RANKS) --backend $(BACKEND)
 
-test-conformance-8: install
-	PYTHONPATH=tests "$(BIN)/python" -m conformance --ranks 8
-
-test-older-torch: install
+test-older-torch: install $(OLDER_TORCH:%=.cache/torch-%/torch)
+	for version in $(OLDER_TORCH); do \
+	    PYTHONPATH="$(CURDIR)/.cache/torch-$$version" $(PYTEST) tests/torch -k "not a_mesh" \
+	        $(patsubst %,--ignore tests/torch/test_torch_%.py,causes examples mps scripts) || exit; \
+	done
 
 test-candle: export CARGO_TARGET_DIR ?= $(CURDIR)/target
 test-candle: debian-packages
@@ -192,6 +197,10 @@ debian-packages:
 
 system-tools: .cache/rust/bin/cargo .venv/dependencies
 	"$(BIN)/uv" pip install --quiet --group system
+
+# They use the CUDA libraries of .venv, which lack one that 2.14 loads.
+.cache/torch-%/torch: | .venv/dependencies
+	"$(BIN)/uv" pip install --quiet --no-deps --target .cache/torch-$* torch==$* nvidia-curand
 
 # The oldest Rust that oarlock supports.
 .cache/rust/bin/cargo: | micromamba
