@@ -6,10 +6,13 @@ from unittest import mock
 import pytest
 
 import oarlock
+from harness.job import eventually
 
 TORCHRUN = "RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1"
 MASTER = "MASTER_ADDR=127.0.0.1 MASTER_PORT=1000"
 PADDLE = "PADDLE_TRAINER_ID=2 PADDLE_TRAINERS_NUM=4 PADDLE_LOCAL_SIZE=2"
+# As oarlock.paddle leaves them under another launcher.
+LABELS = "PADDLE_TRAINER_ID=3 PADDLE_TRAINERS_NUM=4 PADDLE_TRAINER_ENDPOINTS=a:rank0,a:rank1"
 OPEN_MPI = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=4"
 SRUN = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=6 SLURM_JOB_ID=77 SLURM_STEP_ID=0"
 NODES = "SLURM_STEP_NODELIST=127.0.0.[1-3]"
@@ -39,6 +42,9 @@ def failure(solo, variables, **options):
         (f"{OPEN_MPI} {MASTER}", 3, "127.0.0.1:1122"),
         (f"{SRUN} {NODES} MASTER_PORT=1000", 5, "127.0.0.1:1122"),
         (f"RANK=5 WORLD_SIZE=6 {SRUN} {NODES}", 5, "127.0.0.1:2"),
+        (f"WORLD_SIZE=6 {MASTER} {SRUN}", 5, "127.0.0.1:1122"),
+        (f"{TORCHRUN} {MASTER} PADDLE_TRAINERS_NUM=2 PADDLE_MASTER=[::1]:1", 1, "127.0.0.1:1122"),
+        (f"{LABELS} {OPEN_MPI} PMIX_NAMESPACE=job", 3, "localhost:2"),
         (f"RANK=11 WORLD_SIZE=12 {MASTER} {SRUN}", 11, "127.0.0.1:1122"),
     ],
 )
@@ -71,7 +77,7 @@ def test_the_innermost_launcher_gives_the_rank_and_the_address(solo, variables, 
         (f"RANK=0 WORLD_SIZE=1 {OPEN_MPI}", "RANK WORLD_SIZE OMPI_COMM_WORLD_SIZE"),
         (f"WORLD_SIZE=1 {OPEN_MPI}", "WORLD_SIZE OMPI_COMM_WORLD_SIZE"),
         (f"RANK=0 WORLD_SIZE=6 {SRUN} {NODES}", "RANK SLURM_PROCID"),
-        ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=2 PMI_FD=999", "OARLOCK_ADDRESS"),
+        ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=2 PMI_FD=999", "PMI_FD OARLOCK_ADDRESS"),
         (SRUN, "SLURM_STEP_NODELIST OARLOCK_ADDRESS"),
         (f"{SRUN} SLURM_STEP_NODELIST=a[1-", "SLURM_STEP_NODELIST"),
         (f"{SRUN} {NODES} SLURM_PROCID=0 SLURMD_NODENAME=b", "SLURMD_NODENAME SLURM_STEP_NODELIST"),
@@ -81,6 +87,19 @@ def test_a_half_set_or_contradictory_environment_is_named(solo, variables, names
     error = failure(solo, variables)
     assert isinstance(error, ValueError), repr(error)
     assert all(name in str(error) for name in names.split()), error
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        (f"RANK=0 WORLD_SIZE=1 LOCAL_WORLD_SIZE=1 {OPEN_MPI}", "although OMPI_COMM_WORLD_SIZE"),
+        (f"{SRUN} {NODES} SLURM_PTY_PORT=1", "srun --pty"),
+    ],
+)
+def test_an_environment_that_is_seldom_meant_gets_a_warning(spawn, variables, words):
+    [rank] = spawn(1, **dict(pair.split("=") for pair in variables.split()))
+    rank.start_joining(timeout=0.01)
+    eventually(lambda: words in rank.stderr())
 
 
 def test_options_settle_a_contradiction(solo):

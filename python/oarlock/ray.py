@@ -17,6 +17,8 @@ import oarlock
 
 __all__ = ["init"]
 
+_replaceable_secrets = {""}
+
 
 def init(actors: Iterable[ActorHandle], *, attribute: str = "comm", **options: Any) -> None:
     """Makes the actors ranks of a job, and stores each one's communicator in its `attribute`.
@@ -82,5 +84,8 @@ def _join(
     options: dict[str, Any],
 ) -> None:
     os.environ.update({name: str(value) for name, value in variables.items()})
-    defaults: dict[str, Any] = {} if os.environ.get("OARLOCK_SECRET") else {"secret": secret}
-    setattr(instance, attribute, oarlock.init(**(defaults | options)))
+    # A secret of the user's stays, and so never travels.
+    if os.environ.get("OARLOCK_SECRET", "") in _replaceable_secrets:
+        os.environ["OARLOCK_SECRET"] = secret
+        _replaceable_secrets.add(secret)
+    setattr(instance, attribute, oarlock.init(**options))

@@ -52,13 +52,25 @@ def test_a_rank_that_fails_before_it_joins_ends_the_job_everywhere(cluster):
 @pytest.mark.parametrize("fault", ["kill", "unplug", "terminate"])
 def test_a_lost_launcher_ends_the_job(cluster, fault):
     script = "trap exit TERM; echo up; sleep 600 & wait"
-    first, second = launch(cluster, [1, 1], "sh", "-c", script, OARLOCK_PEER_TIMEOUT=2)
+    cluster.settings["OARLOCK_PEER_TIMEOUT"] = 2
+    first, second = launch(cluster, [1, 1], "sh", "-c", script, options=["--grace=1"])
     eventually(lambda: "[0] up" in first.output() and "[1] up" in second.output())
     if fault == "unplug":
         cluster.network.unplug(cluster.hosts["node09"])
     else:
         second.process.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
     assert "node 1" in first.finish(succeeds=False).splitlines()[-1]
+    second.finish(succeeds=False)
+
+
+def test_a_job_that_ends_well_when_told_to_succeeds_everywhere(cluster):
+    script = "trap 'sleep $((2 * RANK)); exit 0' TERM; echo up; sleep 600 & wait"
+    launchers = launch(cluster, [1, 1], "sh", "-c", script)
+    eventually(lambda: all("] up" in launcher.output() for launcher in launchers))
+    for launcher in launchers:
+        launcher.process.terminate()
+    for launcher in launchers:
+        launcher.finish()
 
 
 def test_with_keep_going_the_other_hosts_go_on(cluster):
@@ -69,11 +81,14 @@ def test_with_keep_going_the_other_hosts_go_on(cluster):
     second.finish()
 
 
-def test_launchers_that_disagree_say_so(cluster):
+@pytest.mark.parametrize(
+    ("odd", "words"),
+    [("--nodes=3", "says that the size is 3"), ("--nodes=2 --keep-going", "all nodes, or none")],
+)
+def test_launchers_that_disagree_say_so(cluster, odd, words):
     launchers = [
-        cluster.start(NAMES[node], *RUN, "--nodes", 2 + node, "--node-rank", node, "-n1", "true")
-        for node in range(2)
+        cluster.start(NAMES[node], *RUN, *options.split(), "--node-rank", node, "-n1", "true")
+        for node, options in enumerate(["--nodes=2", odd])
     ]
     for launcher in launchers:
-        output = launcher.finish(succeeds=False)
-        assert "--nodes" in output and "says that the size is 3" in output
+        assert words in launcher.finish(succeeds=False)

@@ -19,7 +19,8 @@ def test_actors_and_ray_train(cluster):
         cluster.start(name, *RAY, *SMALL, *role, own).finish()
     cluster.settings["RAY_ADDRESS"] = "10.77.0.1:6379"
 
-    assert "all is well" in cluster.run(sys.executable, HERE / "ray_driver.py")
+    output = cluster.run(sys.executable, HERE / "ray_driver.py")
+    assert "all is well" in output and "no secret" not in output
 
     output = cluster.run(sys.executable, HERE.parents[1] / "examples/ray_train.py")
     assert float(re.search(r"2 workers over oarlock: ([\d.]+)%", output)[1]) > 93

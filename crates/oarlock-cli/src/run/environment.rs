@@ -17,24 +17,30 @@ pub struct Environment {
 impl Environment {
     pub fn new(nodes: &Nodes, cluster: Option<&Cluster>) -> Result<Environment> {
         let ranks = nodes.local_ranks.len();
-        let (host, port, meeting) = match cluster {
-            // With no address of their own, the ranks meet where they would under torchrun.
-            Some(Cluster { address, .. }) => (address.host.clone(), address.port, String::new()),
+        let mut variables = match cluster {
+            // The ranks meet where they would under torchrun.
+            Some(Cluster { address, .. }) => {
+                vec![
+                    ("MASTER_ADDR", address.host.clone()),
+                    ("MASTER_PORT", address.port.to_string()),
+                ]
+            }
             None => {
                 let [store_port, meeting_port] = free_ports()
                     .map_err(Failure::to("find a free port on the loopback interface"))?;
-                (HOST.to_string(), store_port, format!("{HOST}:{meeting_port}"))
+                vec![
+                    ("MASTER_ADDR", HOST.to_string()),
+                    ("MASTER_PORT", store_port.to_string()),
+                    ("OARLOCK_ADDRESS", format!("{HOST}:{meeting_port}")),
+                ]
             }
         };
-        let mut variables = vec![
+        variables.extend([
             ("WORLD_SIZE", nodes.size.to_string()),
             ("LOCAL_WORLD_SIZE", ranks.to_string()),
             ("GROUP_RANK", cluster.map_or(0, |it| it.node_rank).to_string()),
             ("GROUP_WORLD_SIZE", cluster.map_or(1, |it| it.nodes).to_string()),
-            ("MASTER_ADDR", host),
-            ("MASTER_PORT", port.to_string()),
-            ("OARLOCK_ADDRESS", meeting),
-        ];
+        ]);
         // Otherwise every rank starts a thread for every CPU.
         let threads = (thread::available_parallelism().map_or(1, usize::from) / ranks).max(1);
         let defaults = [

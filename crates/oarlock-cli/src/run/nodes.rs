@@ -57,30 +57,34 @@ impl Nodes {
             Some(Cluster { nodes, node_rank, .. }) if node_rank >= nodes => Err(Failure::usage(
                 format!("--node-rank {node_rank} must be below --nodes {nodes}"),
             )),
-            Some(cluster @ Cluster { nodes: 2.., node_rank, address, .. }) => {
+            Some(Cluster { nodes: nodes @ 2.., node_rank, address }) => {
                 say(&format!("meeting the other launchers at {address}, as rank {node_rank}"));
-                alone.join(cluster, options.keep_going).map_err(|error| {
-                    let key = "Here a rank is a --node-rank, and the size is --nodes";
-                    Failure::new(format!("the launchers could not meet. {key}: {error}"))
-                })
+                let launchers =
+                    raw::join_launchers(*node_rank, *nodes, address).map_err(|error| {
+                        let key = "Here a rank is a --node-rank, and the size is --nodes";
+                        Failure::new(format!("the launchers could not meet. {key}: {error}"))
+                    })?;
+                alone.share(launchers, options.keep_going)
             }
             _ => Ok(alone),
         }
     }
 
-    fn join(mut self, cluster: &Cluster, keep_going: bool) -> oarlock::Result<Nodes> {
-        let launchers = raw::join_launchers(cluster.node_rank, cluster.nodes, &cluster.address)?;
+    fn share(mut self, launchers: Communicator, keep_going: bool) -> Result<Nodes> {
         launchers.broadcast(&mut self.secret, 0)?;
-        let mut entries = vec![0; 2 * cluster.nodes];
+        let mut entries = vec![0; 2 * launchers.size()];
         launchers.all_gather(&[self.size as u64, keep_going.into()], &mut entries)?;
         let entries = entries.as_chunks().0;
         let count = |nodes: &[[u64; 2]]| {
             nodes.iter().fold(0, |sum: usize, [ranks, _]| sum.saturating_add(*ranks as usize))
         };
-        let first = count(&entries[..cluster.node_rank]);
+        let first = count(&entries[..launchers.rank()]);
         self.local_ranks = first..first.saturating_add(self.size);
         self.size = count(entries);
-        if entries.iter().all(|[_, keeps_going]| *keeps_going == 0) {
+        if entries.iter().any(|[_, keeps_going]| *keeps_going != u64::from(keep_going)) {
+            return Err(Failure::usage("give --keep-going to the launchers of all nodes, or none"));
+        }
+        if !keep_going {
             let vigil = launchers.split(0, 0)?.expect("every launcher has a color");
             [&launchers, &vigil].iter().for_each(|comm| comm.set_timeout(Duration::MAX));
             let alarm = Some(vigil.start_recv([0], None, 0)?);

@@ -70,11 +70,9 @@ pub fn watch(
             outcome = Err(Failure { message, status });
             nodes.give_up();
         }
-        match (running, &outcome, phase) {
-            (1.., ..) => {}
-            _ if keep_going && has_survivor => return Ok(()),
-            (0, Ok(()), Phase::Running) => return await_nodes(nodes, inbox),
-            _ => return outcome,
+        if running == 0 {
+            let outcome = if keep_going && has_survivor { Ok(()) } else { outcome };
+            return outcome.and_then(|()| await_nodes(nodes, family, inbox, phase, grace));
         }
 
         let now = Instant::now();
@@ -106,14 +104,22 @@ pub fn watch(
 }
 
 /// A job succeeds on all its machines or on none.
-fn await_nodes(nodes: &mut Nodes, inbox: &Inbox) -> Result<()> {
+fn await_nodes(
+    nodes: &mut Nodes,
+    family: &Family,
+    inbox: &Inbox,
+    mut phase: Phase,
+    grace: Duration,
+) -> Result<()> {
     loop {
         if let Some(outcome) = nodes.finish(TICK) {
             return outcome;
         }
-        if let Some(signal) = inbox.signals.try_iter().find(|signal| ENDING.contains(signal)) {
-            let message = "stopped waiting for the other nodes' ranks to end".into();
-            return Err(Failure { message, status: 128 + signal.as_raw() });
+        for signal in inbox.signals.try_iter() {
+            phase = pass_on(signal, family, phase, grace);
+        }
+        if matches!(phase, Phase::Exiting(deadline) if Instant::now() >= deadline) {
+            return Err(Failure::new("told to exit, while the other nodes' ranks had not ended"));
         }
     }
 }

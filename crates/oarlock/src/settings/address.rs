@@ -59,12 +59,12 @@ pub(super) fn resolve(chosen: Option<&str>, rank: usize, size: usize) -> Result<
 }
 
 fn beside_paddle(size: usize) -> Result<Option<Address>> {
-    if !Launcher::of_size(size).any(|it| it == Launcher::Paddle) {
+    if Launcher::innermost() != Launcher::Paddle || !Launcher::Paddle.has_size(size) {
         return Ok(None);
     }
     let master = setting(None, "PADDLE_MASTER", FORM, parse::<Address>)?;
-    let first = |list: &str| parse(list.split(',').next()?);
-    let master = setting(master, "PADDLE_TRAINER_ENDPOINTS", "a list of host:port", first)?;
+    // Under other launchers, oarlock's adapter fills this list with mere labels.
+    let master = master.or_else(|| parse(variable("PADDLE_TRAINER_ENDPOINTS")?.split(',').next()?));
     Ok(master.map(|Address { host, port }| Address {
         host: if Launcher::Paddle.is_local() { LOCALHOST.into() } else { host },
         port: offset(port),
@@ -98,14 +98,18 @@ fn offset(port: u16) -> u16 {
 fn nowhere(size: usize) -> Error {
     const NEED: &str = "OARLOCK_ADDRESS=HOST:PORT, with rank 0's host and a free port";
     let mpirun = Launcher::of_size(size).find_map(|launcher| match launcher {
-        Launcher::OpenMpi => Some("-x OARLOCK_ADDRESS=HOST:PORT"),
-        Launcher::Mpich => Some("-genv OARLOCK_ADDRESS HOST:PORT"),
+        Launcher::OpenMpi => Some((launcher, "-x OARLOCK_ADDRESS=HOST:PORT")),
+        Launcher::Mpich => Some((launcher, "-genv OARLOCK_ADDRESS HOST:PORT")),
         _ => None,
     });
     let why = match (variable("MASTER_ADDR"), variable("MASTER_PORT"), mpirun) {
         (Some(_), None, _) => format!("MASTER_ADDR is set, but not MASTER_PORT. Set it, or {NEED}"),
         (None, Some(_), _) => format!("MASTER_PORT is set, but not MASTER_ADDR. Set it, or {NEED}"),
-        (.., Some(option)) => format!(
+        (.., Some((launcher, option))) if launcher.is_local() => format!(
+            "a wrapper has dropped what names mpirun's job, PMI_FD or PMIX_NAMESPACE. Start mpirun \
+             with `{option}`, with localhost and a free port"
+        ),
+        (.., Some((_, option))) => format!(
             "mpirun gives no address across hosts. Start it with `{option}`, with rank 0's host \
              and a free port"
         ),

@@ -1,10 +1,11 @@
 //! The rank and the size, from the launchers that started this process.
 //!
-//! Launchers nest, as in `srun torchrun`, and each leaves its variables behind. The innermost counts.
+//! Launchers nest, as in `srun torchrun`, and each leaves its variables behind. Those don't tell
+//! which came last, so the usual order is assumed.
 
 use super::variable::{parse, setting, variable};
 use crate::call::RANKS_MAX;
-use crate::{Error, Result};
+use crate::{Error, Result, log};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Launcher {
@@ -48,7 +49,11 @@ impl Launcher {
 
     /// Those that count `size` ranks, innermost first.
     pub(super) fn of_size(size: usize) -> impl Iterator<Item = Launcher> {
-        Launcher::ALL.into_iter().filter(move |it| number(it.names().size) == Some(size))
+        Launcher::ALL.into_iter().filter(move |it| it.has_size(size))
+    }
+
+    pub(super) fn has_size(self, size: usize) -> bool {
+        number(self.names().size) == Some(size)
     }
 
     /// Whether it started all its ranks on this host.
@@ -67,17 +72,20 @@ impl Launcher {
         variable(self.names().local_size).is_some()
     }
 
-    fn innermost() -> Launcher {
-        let mut present = Launcher::ALL.into_iter().filter(|it| it.is_present());
-        match (present.next(), present.next()) {
-            // Kubeflow gives each pod a RANK, for the launcher that runs in it.
-            (Some(first), Some(Launcher::Paddle))
-                if !first.is_certain() && Launcher::Paddle.is_certain() =>
-            {
-                Launcher::Paddle
-            }
-            (first, _) => first.unwrap_or(Launcher::Torchrun),
-        }
+    /// Whether its variables, which no launcher has vouched for, serve `other`.
+    fn yields_to(self, other: Launcher) -> bool {
+        let Names { rank, size, .. } = self.names();
+        // A batch script can export the size for its tasks, but not the rank.
+        let only_repeats =
+            variable(rank).is_none() && number(size).is_some_and(|it| other.has_size(it));
+        // Kubeflow gives each pod a RANK, for the launcher that runs in it.
+        !self.is_certain() && (only_repeats || other == Launcher::Paddle && other.is_certain())
+    }
+
+    pub(super) fn innermost() -> Launcher {
+        let present = Launcher::ALL.into_iter().filter(|it| it.is_present());
+        let innermost = present.reduce(|it, other| if it.yields_to(other) { other } else { it });
+        innermost.unwrap_or(Launcher::Torchrun)
     }
 }
 
@@ -114,6 +122,7 @@ pub(crate) fn rank_and_size(
     .map_err(Error::argument)?;
     if chosen_rank.is_none() && chosen_size.is_none() {
         check_consistency(launcher, rank, size)?;
+        warn_of_surprises(launcher, size);
     }
     Ok((rank, size))
 }
@@ -154,6 +163,25 @@ fn check_consistency(launcher: Launcher, rank: usize, size: usize) -> Result<()>
         }
     }
     Ok(())
+}
+
+/// Environments that may be meant, but seldom are.
+fn warn_of_surprises(launcher: Launcher, size: usize) {
+    let name = launcher.names().size;
+    if launcher == Launcher::Slurm && size > 1 && variable("SLURM_PTY_PORT").is_some() {
+        log::warn(format_args!(
+            "{name} is {size}, so this rank waits for the other tasks of `srun --pty`. To run alone \
+             in that shell, unset it"
+        ));
+    }
+    let others = [Launcher::Paddle, Launcher::OpenMpi, Launcher::Mpich].map(|it| it.names().size);
+    if let (1, Some(other)) = (size, others.iter().find(|it| number(it) > Some(1))) {
+        log::warn(format_args!(
+            "this process is a job of its own, since {name} is 1, although {other} is more. If \
+             that is not meant, unset {name} and {}",
+            launcher.names().rank
+        ));
+    }
 }
 
 pub(super) fn number(name: &str) -> Option<usize> {
