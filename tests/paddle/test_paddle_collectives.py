@@ -275,3 +275,15 @@ def test_a_wrong_argument_is_refused_and_harms_nothing(rank):
             call()
     dist.all_reduce(x)
     assert_equal(x, paddle.full([3, 2], 2.0))
+
+
+@on_ranks(SIZE)
+def test_the_output_may_be_another_ranks_part_of_the_input(rank):
+    for form in (FORMS["plain"], FORMS["stream task"]):
+        parts = [values([rank, r], 4) for r in RANKS]
+        form.reduce_scatter(parts[0], parts)
+        assert_equal(parts[0], sum(values([r, rank], 4) for r in RANKS))
+
+        parts = [values([rank, r], 4) for r in RANKS]
+        form.scatter(parts[0], parts, src=1)
+        assert_equal(parts[0], values([1, rank], 4))

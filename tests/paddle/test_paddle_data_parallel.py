@@ -259,3 +259,67 @@ def test_on_a_group_of_some_ranks(rank):
     loss(model, 0, rank).backward()
     (sum(loss(alone, 0, r) for r in (0, 2)) / 2).backward()
     assert_close(inner.turned.grad, alone.turned.grad)
+
+
+@on_ranks(2)
+def test_every_backward_pass_of_a_forward_pass_averages_and_paddle_grad_does_not(rank):
+    model, alone = pair(rank, find_unused_parameters=True, **TINY_BUCKETS)
+    first, second = loss(model, 0, rank), loss(model, 1, rank)
+    if rank == 0:
+        paddle.grad(first, model._layers.gain, retain_graph=True)
+    first.backward(retain_graph=True)
+    second.backward()
+    first.backward()
+    (sum(2 * loss(alone, 0, r) + loss(alone, 1, r) for r in range(2)) / 2).backward()
+    assert_same_gradients(model, alone)
+
+
+@on_ranks(2)
+def test_a_forward_pass_on_one_rank_does_not_undo_no_sync(rank):
+    model, alone = pair(rank)
+    if rank == 0:
+        loss(model, 0, rank)
+    train_both(rank, model, alone, parts=2)
+
+
+@on_ranks(2)
+def test_two_wrappers_of_the_same_parameters(rank):
+    first, alone = pair(rank, **TINY_BUCKETS)
+    if rank == 0:
+        loss(first, 0, rank)
+    second = paddle.DataParallel(first._layers, **TINY_BUCKETS)
+    train_both(rank, second, alone)
+
+    def through_both(model, step, rank):
+        return loss(model, step, rank) + loss(first if model is second else alone, step + 9, rank)
+
+    train_both(rank, second, alone, through_both)
+
+
+@on_ranks(2)
+def test_a_parameter_thawed_after_wrapping_needs_a_new_wrapper(rank):
+    inner = Layers()
+    inner.gain.stop_gradient = True
+    model = paddle.DataParallel(inner)
+    loss(model, 0, rank).backward()
+    inner.gain.stop_gradient = False
+    with pytest.raises(RuntimeError, match=r"was frozen .* wrap the model again"):
+        loss(model, 0, rank).backward()
+    with pytest.raises(TypeError, match="copy the model before wrapping it"):
+        copy.deepcopy(model)
+    inner.clear_gradients(False)
+    train_both(rank, paddle.DataParallel(inner), copy.deepcopy(inner))
+
+
+@on_ranks(2)
+def test_a_penalty_on_gradients(rank):
+    def penalty(model, step, rank):
+        x = noise([step, rank], 5, WIDTH)
+        x.stop_gradient = False
+        y = model(x)
+        return paddle.grad(y.sum(), x, create_graph=True)[0].square().mean() + y.mean()
+
+    def make():
+        return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))
+
+    train_both(rank, *pair(rank, make, **TINY_BUCKETS), penalty)

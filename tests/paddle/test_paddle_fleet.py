@@ -202,3 +202,34 @@ def test_pipeline(ranks_per_stage):
         assert_same_weights(model, stage)
 
     run_ranks(2 * ranks_per_stage, body)
+
+
+@on_ranks(2)
+def test_parallel_cross_entropy_without_tensor_parallelism(rank):
+    start_fleet(dp_degree=2)
+    logits, labels = noise(0, 3, 5), paddle.to_tensor([0, 4, 2])
+    expected = -F.log_softmax(logits).take_along_axis(labels[:, None], 1) * (
+        labels[:, None] != 4
+    ).astype("float32")
+    assert_close(parallel.ParallelCrossEntropy(ignore_index=4)(logits, labels), expected)
+
+
+@on_ranks(2)
+def test_parallel_layers_refuse_what_would_be_wrong_and_take_an_empty_batch(rank):
+    start_fleet(mp_degree=2)
+    for word in (-1, WORDS):
+        with pytest.raises(ValueError, match="not in 0 to 5"):
+            parallel.VocabParallelEmbedding(WORDS, WIDTH)(paddle.to_tensor([0, word]))
+
+    x = noise(0, 3, WIDTH)
+    x.stop_gradient = False
+    for layer in (
+        parallel.ColumnParallelLinear(WIDTH, WIDTH, gather_output=False),
+        parallel.RowParallelLinear(2 * WIDTH, WIDTH, input_is_parallel=True),
+        lambda x: parallel.ParallelCrossEntropy()(x, paddle.to_tensor([0, 1, 2])),
+    ):
+        paddle.grad(layer(x).square().sum(), x)
+        with pytest.raises(NotImplementedError, match="second derivative"):
+            paddle.grad(layer(x).square().sum(), x, create_graph=True)
+
+    assert parallel.ColumnParallelLinear(WIDTH, WORDS)(x[:0]).shape == [0, WORDS]

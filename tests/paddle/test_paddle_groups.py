@@ -1,7 +1,10 @@
 """Joining, making groups and destroying them."""
 
+import ast
 import os
+import re
 import socket
+from pathlib import Path
 
 import paddle
 import paddle.distributed as dist
@@ -125,3 +128,31 @@ def test_a_paddle_that_lacks_a_private_name_is_refused_untouched(rank):
     )
     assert paddle.base.core.EagerReducer is reducer
     assert not dist.is_initialized()
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("fleet.init", lambda: fleet.init(is_collective=True)),
+        ("DataParallel", lambda: paddle.DataParallel(paddle.nn.Linear(1, 1))),
+        ("DistributedBatchSampler", lambda: paddle.io.DistributedBatchSampler(range(4), 2)),
+    ],
+)
+@on_ranks(2, joined=False)
+def test_what_was_made_for_a_job_of_one_rank_is_refused(rank, name, make):
+    _kept = make()
+    with pytest.raises(RuntimeError, match=rf"init_parallel_env\(\) before {name}"):
+        oarlock.paddle.init_parallel_env()
+
+
+def test_private_names_stay_in_one_module():
+    for path in Path(oarlock.paddle.__file__).parent.glob("*.py"):
+        if path.name == "_private.py":
+            continue
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        attributes = [it for it in nodes if isinstance(it, ast.Attribute)]
+        defined = {it.attr for it in attributes if ast.unparse(it.value) == "self"}
+        used = {it.attr for it in attributes if re.match("_(?!_.*__$)", it.attr)}
+        assert used <= defined | {"_subgroup"}, path.name  # That one is oarlock's.
+        imports = [ast.unparse(it) for it in nodes if isinstance(it, ast.Import | ast.ImportFrom)]
+        assert not [it for it in imports if re.match(r"\w+ paddle.*\b(_|base|fleet)", it)]

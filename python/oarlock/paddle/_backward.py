@@ -1,13 +1,15 @@
 """The end of a backward pass, and its errors.
 
 Paddle's own hook for the end also runs after each inner pass of `recompute`, and Paddle turns an
-exception from Python into a SystemError or an OSError. So the call that runs a pass is wrapped.
+exception from Python into a SystemError or an OSError. So the calls that run a pass are wrapped.
 """
 
 import functools
 import threading
 from collections.abc import Callable
 from typing import Protocol
+
+import paddle
 
 from oarlock.paddle import _private
 
@@ -22,7 +24,10 @@ class Participant(Protocol):
 
 
 class Pass:
-    def __init__(self) -> None:
+    def __init__(self, *, accumulates: bool, makes_graph: bool) -> None:
+        # `paddle.grad` returns its gradients, and leaves those of the parameters alone.
+        self.accumulates = accumulates
+        self.makes_graph = makes_graph
         self.participants: set[Participant] = set()
         # What a hook could not raise.
         self.deferred: BaseException | None = None
@@ -38,11 +43,24 @@ _thread = _Thread()
 
 
 def install() -> None:
-    _private.RUN_BACKWARD.set(functools.partial(_run, _private.RUN_BACKWARD.get()))
+    _private.RUN_BACKWARD.set(functools.partial(_run_backward, _private.RUN_BACKWARD.get()))
+    _private.RUN_GRAD.set(functools.partial(_run_grad, _private.RUN_GRAD.get()))
 
 
-def running() -> Pass | None:
-    return _thread.running
+def accumulating() -> Pass | None:
+    this = _thread.running
+    return this if this and this.accumulates else None
+
+
+def refuse_second_order() -> None:
+    """For a step that autograd can't see. A graph of the gradients would silently leave it out."""
+    this = _thread.running
+    if this and this.makes_graph and paddle.is_grad_enabled():
+        this.noted = NotImplementedError(
+            "paddle.grad(create_graph=True) can't pass through a parallel layer or a collective, "
+            "whose second derivative would be wrong: use whole layers there, under DataParallel"
+        )
+        raise this.noted
 
 
 def note(error: BaseException) -> None:
@@ -50,14 +68,24 @@ def note(error: BaseException) -> None:
         _thread.running.noted = error
 
 
-def _run(run_backward: Callable[..., object], *args: object, **keywords: object) -> None:
+def _run_backward(paddles_own: Callable[..., object], *args: object, **keywords: object) -> object:
+    run = functools.partial(paddles_own, *args, **keywords)
+    return _run(run, Pass(accumulates=True, makes_graph=False))
+
+
+def _run_grad(paddles_own: Callable[..., object], *args: object, **keywords: object) -> object:
+    _outputs, _inputs, _seeds, _retain_graph, create_graph, *_ = args
+    run = functools.partial(paddles_own, *args, **keywords)
+    return _run(run, Pass(accumulates=False, makes_graph=bool(create_graph)))
+
+
+def _run(run: Callable[[], object], this: Pass) -> object:
     if _thread.running:
-        run_backward(*args, **keywords)
-        return
-    _thread.running = this = Pass()
+        return run()
+    _thread.running = this
     try:
         try:
-            run_backward(*args, **keywords)
+            result = run()
         except Exception:
             if this.noted is None:
                 raise
@@ -66,6 +94,7 @@ def _run(run_backward: Callable[..., object], *args: object, **keywords: object)
         for participant in sorted(this.participants, key=lambda it: it.order):
             participant.finish()
             this.participants.remove(participant)
+        return result
     finally:
         _thread.running = None
         for participant in this.participants:

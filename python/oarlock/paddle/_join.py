@@ -1,6 +1,7 @@
 """Joins the job, and puts oarlock's parts in the place of Paddle's."""
 
 import functools
+import gc
 from typing import Any
 
 import paddle
@@ -32,11 +33,37 @@ def init_parallel_env(**options: Any) -> Any:
     if dist.is_initialized():
         return _joined_world(options)
     _refusals.refuse_earlier_mesh()
+    if _private.FLEET_GROUPS.get() is not None:
+        raise _too_late("fleet.init()")
 
     comm = oarlock.init(**options)
+    if comm.size > 1 and (early := _made_for_one_rank()):
+        comm.close()
+        raise _too_late(early)
     _environment.describe_job(comm)
     _install()
     return _groups.add_world(comm)
+
+
+def _made_for_one_rank() -> str | None:
+    """Only its own launcher tells Paddle of the job in advance. These would train ranks apart."""
+    if dist.ParallelEnv().world_size > 1:
+        return None
+    for it in gc.get_objects():
+        # Not `isinstance`, which would run the code of every lazy proxy in the process.
+        bases = type(it).__mro__
+        if paddle.DataParallel in bases and it.group is None:
+            return "DataParallel()"
+        if paddle.io.DistributedBatchSampler in bases and it.nranks == 1:
+            return "DistributedBatchSampler()"
+    return None
+
+
+def _too_late(call: str) -> RuntimeError:
+    return RuntimeError(
+        f"{call} has already taken this process for the whole job: "
+        f"call oarlock.paddle.init_parallel_env() before {call}"
+    )
 
 
 def _joined_world(options: dict[str, Any]) -> Any:

@@ -85,6 +85,9 @@ FUSED_ALL_REDUCE = Name(
 # DataParallel.
 REDUCER = Name("base.core", "EagerReducer")
 RUN_BACKWARD = Name("base.core", "eager.run_backward")
+RUN_GRAD = Name("base.core", "eager.run_partial_grad")
+MAKE_REDUCER = Name("distributed.parallel", "DataParallel.init_reducer")
+NO_SYNC = Name("distributed.parallel", "DataParallel.no_sync")
 _VARIABLE_TYPE = Name("base.core", "VarDesc.VarType")
 
 # Tensor parallelism.
@@ -92,6 +95,8 @@ IDENTITY = [Name("_C_ops", "c_identity"), Name("_legacy_C_ops", "c_identity")]
 CONCAT = Name("_C_ops", "c_concat")
 SPLIT = Name("distributed.fleet.layers.mpu.mp_ops", "c_split_eager")
 CROSS_ENTROPY = Name("_C_ops", "c_softmax_with_cross_entropy")
+CROSS_ENTROPY_CALLER = Name("distributed.fleet.layers.mpu.mp_ops", "_c_softmax_with_cross_entropy")
+EMBEDDING = Name("_C_ops", "c_embedding")
 BROADCAST_INPUTS = [
     Name("distributed.fleet.meta_parallel.tensor_parallel", "broadcast_input_data"),
     Name("distributed.fleet.utils.hybrid_parallel_util", "broadcast_input_data"),
@@ -140,6 +145,11 @@ Name("base.core", "DenseTensor._share_data_with")
 
 def set_process_group(group: Any, process_group: object) -> None:
     group._pg = process_group
+
+
+def reducer_of(wrapper: paddle.DataParallel) -> object:
+    """A job of one rank has none."""
+    return getattr(wrapper, "_reducer", None)
 
 
 def has_mesh() -> bool:

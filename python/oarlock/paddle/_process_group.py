@@ -48,6 +48,12 @@ class ProcessGroup:
             f"oarlock's process group has no {name!r}: docs/paddle.md lists what runs on oarlock"
         )
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a group can't be copied or pickled, nor can a DataParallel or a parallel layer, which "
+            "holds one: copy the model before wrapping it, or use state_dict()"
+        )
+
     def name(self) -> str:
         return BACKEND
 
@@ -95,6 +101,7 @@ class ProcessGroup:
         return self._call(self.comm.all_gather, [x, *_each(out)], sync_op, x, out)
 
     def reduce_scatter(self, out: Tensor, x: Parts, op: ReduceOp, sync_op: bool = True) -> Task:
+        x = self._apart_from(out, x)
         tensors = [out, *_each(x)]
         return self._call(self.comm.reduce_scatter, tensors, sync_op, x, out, _OP_NAMES[op])
 
@@ -104,6 +111,8 @@ class ProcessGroup:
         return self._call(self.comm.gather, [x, *_each(out)], sync_op, x, out, dst)
 
     def scatter(self, out: Tensor, x: Parts, src: int, sync_op: bool = True) -> Task:
+        if src == self.comm.rank:
+            x = self._apart_from(out, x)
         return self._call(self.comm.scatter, [out, *_each(x)], sync_op, x, out, src)
 
     def all_to_all(self, out: Parts, x: Parts, sync_op: bool = True) -> Task:
@@ -190,6 +199,7 @@ class ProcessGroup:
             if not isinstance(tensor, Tensor):
                 kind = type(tensor).__name__
                 raise TypeError(f"a collective takes tensors, not {kind}: use paddle.to_tensor")
+        _backward.refuse_second_order()
         try:
             if sync_op:
                 call(*args)
@@ -198,6 +208,13 @@ class ProcessGroup:
         except oarlock.Error as error:
             _backward.note(error)
             raise
+
+    def _apart_from(self, out: Tensor, x: Parts) -> Parts:
+        """Paddle's own examples receive into the part that is meant for another rank."""
+        if not isinstance(x, list | tuple):
+            return x
+        rank = self.comm.rank
+        return [it.detach().clone() if it is out and i != rank else it for i, it in enumerate(x)]
 
     def _counts(self, tensor: Tensor, rows: Sequence[int]) -> list[int] | None:
         """Paddle splits the first dimension, where oarlock counts elements."""

@@ -25,10 +25,27 @@ _ABSENT, _PRESENT, _LATE = range(3)
 _orders = itertools.count()
 # Those whose next backward pass averages. This keeps them alive until then, which hooks do not.
 _armed: set["Reducer"] = set()
+_alive: weakref.WeakSet["Reducer"] = weakref.WeakSet()
 
 
 def install() -> None:
     _private.REDUCER.set(functools.partial(_new_reducer, _private.REDUCER.get()))
+    make_reducer, no_sync = _private.MAKE_REDUCER.get(), _private.NO_SYNC.get()
+
+    @functools.wraps(make_reducer)
+    def make_and_watch(wrapper: paddle.DataParallel) -> None:
+        make_reducer(wrapper)
+        if isinstance(reducer := _private.reducer_of(wrapper), Reducer):
+            reducer.watch_frozen(wrapper.parameters())
+
+    @functools.wraps(no_sync)
+    def disarm_and_no_sync(wrapper: paddle.DataParallel) -> object:
+        if isinstance(reducer := _private.reducer_of(wrapper), Reducer):
+            reducer.disarm()
+        return no_sync(wrapper)
+
+    _private.MAKE_REDUCER.set(make_and_watch)
+    _private.NO_SYNC.set(disarm_and_no_sync)
 
 
 def _new_reducer(
@@ -69,7 +86,19 @@ class Reducer:
         self._slots = [slot for bucket in self._buckets for slot in bucket.slots]
         self._sparse = sparse
         self._find_unused = find_unused
+        self._frozen: list[Tensor] = []
+        self._outputs_arm = False
         self._reset()
+
+        # Other wrappers of the same parameters. Two must not average one gradient at once.
+        self._parameter_ids = set(map(id, itertools.chain(sparse, *dense)))
+        self._sharers = weakref.WeakSet(
+            other for other in _alive if other._parameter_ids & self._parameter_ids
+        )
+        for other in self._sharers:
+            other._sharers.add(self)
+            other.disarm()
+        _alive.add(self)
 
         self._hook = functools.partial(_notify, weakref.ref(self))
         for index, bucket in enumerate(self._buckets):
@@ -85,6 +114,11 @@ class Reducer:
         _armed.add(self)
         for slot in self._slots:
             _private.accumulate_in_place(slot.parameter)
+        # A leaf would keep the hook for ever.
+        results = [it for it in outputs if not it.stop_gradient and not it.is_leaf]
+        self._outputs_arm = bool(results)
+        for result in results:
+            result.register_hook(functools.partial(_arm, weakref.ref(self)))
         if self._find_unused:
             # A rank whose pass reaches no parameter at all must still take part.
             hook = self._hook
@@ -92,11 +126,23 @@ class Reducer:
                 if not output.stop_gradient:
                     output.register_hook(lambda _: hook())
 
+    def disarm(self) -> None:
+        """Forgets a forward pass that may get no backward one, such as one rank's evaluation."""
+        if self._outputs_arm:
+            _armed.discard(self)
+
+    def watch_frozen(self, parameters: Sequence[Tensor]) -> None:
+        self._frozen = [
+            it for it in parameters if it.stop_gradient and not getattr(it, "no_sync", False)
+        ]
+
     def arrive(self, index: int, slot_id: int) -> None:
         if index < len(self._started):
             self._late.add(slot_id)
             return
         self._awaited[index].discard(slot_id)
+        if self._sharers:
+            return
         # The last waits for `finish`: little is left to overlap, and a blocking call is quicker.
         while len(self._started) < len(self._buckets) - 1 and not self._awaited[len(self._started)]:
             self._start_next()
@@ -113,6 +159,12 @@ class Reducer:
             for parameter in self._sparse:
                 _sparse.average(self._comm, parameter)
         self._reset()
+        for parameter in self._frozen:
+            if not parameter.stop_gradient and parameter.grad is not None:
+                raise RuntimeError(
+                    f"{parameter.name} was frozen when DataParallel wrapped it, so its gradient is "
+                    "not averaged: freeze it after wrapping, or wrap the model again"
+                )
 
     def abandon(self) -> None:
         """After a pass that failed halfway, the next bucket would meet another on other ranks."""
@@ -157,12 +209,18 @@ def _filled(bucket: Bucket) -> Tensor:
     return bucket.values
 
 
+def _arm(owner: weakref.ref[Reducer], _gradient: Tensor) -> None:
+    """Every pass through a forward pass's result averages, and not only the first."""
+    if (reducer := owner()) and _backward.accumulating():
+        _armed.add(reducer)
+
+
 def _notify(owner: weakref.ref[Reducer], index: int | None = None, slot_id: int = 0) -> None:
     """The hook, with the bucket and the slot if it has any. Paddle can't pass on what it raises.
 
     Paddle never removes a hook, so this one holds the reducer weakly.
     """
-    reducer, this_pass = owner(), _backward.running()
+    reducer, this_pass = owner(), _backward.accumulating()
     if reducer is None or reducer not in _armed or this_pass is None or this_pass.deferred:
         return
     try:

@@ -4,6 +4,8 @@ Every rank of a tensor-parallel group computes the same loss, so the gradient of
 of them hold is already whole on each.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
-from oarlock.paddle import _private
+from oarlock.paddle import _backward, _private
 
 Context = Any
 Group = Any
@@ -26,11 +28,24 @@ def install() -> None:
     _private.CONCAT.set(_concat)
     _private.SPLIT.set(_Split)
     _private.CROSS_ENTROPY.set(_cross_entropy)
+    paddles_own = _private.CROSS_ENTROPY_CALLER.get()
+    _private.CROSS_ENTROPY_CALLER.set(functools.partial(_cross_entropy_on_any_group, paddles_own))
+    _private.EMBEDDING.set(functools.partial(_embedding, _private.EMBEDDING.get()))
+
+
+def _embedding(
+    paddles_own: Callable[..., Tensor], table: Tensor, ids: Tensor, first: int, words: int
+) -> Tensor:
+    """The CPU's kernel gives zeros for an id that no rank has."""
+    if words >= 0 and paddle.in_dynamic_mode() and ((ids < 0) | (ids >= words)).any():
+        raise ValueError(f"VocabParallelEmbedding got an id that is not in 0 to {words - 1}")
+    return paddles_own(table, ids, first, words)
 
 
 def _identity(x: Tensor, *_ring: object) -> Tensor:
     """A view. With `x` itself, Paddle would take the layer that calls this for an in-place one."""
-    return x.contiguous().view(x.shape)
+    _backward.refuse_second_order()
+    return x.clone() if 0 in x.shape else x.contiguous().view(x.shape)
 
 
 def _concat(x: Tensor, rank: int, size: int, ring_id: int, *_flags: bool) -> Tensor:
@@ -45,6 +60,7 @@ class _Concat(PyLayer):
 
     @staticmethod
     def backward(context: Context, gradient: Tensor) -> Tensor:
+        _backward.refuse_second_order()
         return _own_columns(gradient, context.group)
 
 
@@ -72,6 +88,25 @@ def _own_columns(x: Tensor, group: Group) -> Tensor:
     if rest:
         raise ValueError(f"{x.shape[-1]} columns do not split evenly among {group.nranks} ranks")
     return x[..., group.rank * width : (group.rank + 1) * width].contiguous()
+
+
+def _cross_entropy_on_any_group(
+    paddles_own: Callable[..., object],
+    logits: Tensor,
+    label: Tensor,
+    group: Group = None,
+    return_softmax: bool = False,
+    ignore_index: int = -100,
+) -> object:
+    """Paddle's own returns None on a group of one, which is what `mp_degree=1` makes."""
+    if group is None or group.ranks != [dist.get_rank()]:
+        return paddles_own(logits, label, group, return_softmax, ignore_index)
+    if label.ndim < logits.ndim:
+        label = label.unsqueeze(-1)
+    loss = paddle.nn.functional.cross_entropy(
+        logits, label, ignore_index=ignore_index, reduction="none"
+    )
+    return (loss, paddle.nn.functional.softmax(logits)) if return_softmax else loss
 
 
 def _cross_entropy(
@@ -120,6 +155,7 @@ class _CrossEntropy(PyLayer):
 
     @staticmethod
     def backward(context: Context, _: Tensor, gradient: Tensor) -> tuple[Tensor, None]:
+        _backward.refuse_second_order()
         softmax, columns, is_mine, counts = context.saved
         target = -is_mine.astype(softmax.dtype)
         slope = softmax.put_along_axis(columns, target, -1, reduce="add", broadcast=False)
