@@ -337,6 +337,24 @@ def test_no_rank_leaves_a_barrier_before_all_have_come(rank, tmp_path):
 
 
 @on_ranks(SIZE)
+def test_an_input_may_share_memory_with_an_output(rank):
+    for call in (blocking, waited):
+        x = values(rank, SIZE, 4)
+        call(dist.reduce_scatter_single, x[0], x.flatten())
+        assert_equal(x[0], total(SIZE, 4)[rank])
+
+        x = values(rank, 4)
+        call(dist.scatter, x, [x] * SIZE if rank == 0 else None)
+        assert_equal(x, values(0, 4))
+
+        parts = [values(rank, 4) for _ in RANKS]
+        call(dist.all_gather, parts, parts[0])
+        assert_equal(parts, [values(r, 4) for r in RANKS])
+    with pytest.raises(ValueError, match="overlaps the input, or itself"):
+        dist.all_gather([torch.empty(4)] * SIZE, x)
+
+
+@on_ranks(SIZE)
 def test_a_refused_argument_leaves_the_group_usable(rank):
     x = values(rank, SIZE + 1, SIZE)
     with pytest.raises(TypeError, match=r"PREMUL_SUM can't scale torch\.int32"):

@@ -143,6 +143,48 @@ def test_power_sgd_works_with_many_buckets(rank):
 
 
 @on_ranks(2)
+def test_a_hooks_callbacks_may_make_collectives_with_many_buckets(rank):
+    """The buckets have one size, so calls in the wrong order would give no error."""
+
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(4)))
+
+    def again(future):
+        time.sleep(0.005 * (1 - rank))
+        work = dist.all_reduce(future.value()[0].div_(4), async_op=True)
+        return work.get_future().wait()[0]
+
+    def hook(_, bucket):
+        time.sleep(0.01 * rank)  # Rank 1 finds calls complete that rank 0 still waits for.
+        if is_blocking_first:
+            dist.all_reduce(bucket.buffer().div_(2))
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(again)
+
+    for is_blocking_first in (False, True):  # noqa: B007
+        model, alone = DistributedDataParallel(make(), bucket_cap_mb=1e-4), make()
+        model.register_comm_hook(None, hook)
+        for x, _ in batches(3):
+            model(x[my_share()]).mean().backward()
+            alone(x).mean().backward()
+        assert_close(*([weight.grad for weight in each.parameters()] for each in (model, alone)))
+
+
+@on_ranks(2)
+def test_the_backward_pass_goes_on_behind_a_hook_of_the_users(rank, tmp_path):
+    def hook(_, bucket):
+        future = dist.all_reduce(bucket.buffer().div_(2), async_op=True).get_future()
+        (tmp_path / "started").touch()
+        return future.then(lambda ended: ended.value()[0])
+
+    model = DistributedDataParallel(make_model())
+    model.register_comm_hook(None, hook)
+    if rank == 1:
+        wait_until((tmp_path / "started").exists)
+    assert_close(train(model, my_share(), steps=1), train(make_model(), steps=1))
+
+
+@on_ranks(2)
 def test_post_local_sgd_averages_models_that_went_their_own_ways(rank):
     model, (alone, _) = DistributedDataParallel(make_model()), dist.new_subgroups(1)
     state = post_localSGD_hook.PostLocalSGDState(None, alone, start_localSGD_iter=1)

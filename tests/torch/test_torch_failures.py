@@ -94,6 +94,16 @@ def test_a_calls_own_timeout_may_be_longer_than_the_groups(rank, tmp_path):
 
 
 @on_ranks(2)
+def test_a_new_group_and_a_receive_may_wait_longer_than_the_worlds_timeout(rank):
+    dist.group.WORLD.set_timeout(timedelta(seconds=0.3))
+    time.sleep(0.7 * rank)
+    dist.new_group(timeout=FOR_EVER)
+    time.sleep(0.7 * rank)
+    work = dist.isend(torch.ones(3), 0) if rank == 1 else dist.irecv(torch.empty(3), 1)
+    assert work.wait(FOR_EVER)
+
+
+@on_ranks(2)
 def test_a_calls_own_timeout_spares_a_receive_that_is_older(rank):
     received = dist.irecv(torch.empty(3), 1 - rank)
     time.sleep(2)

@@ -14,6 +14,7 @@ INIT_PROCESS_GROUP = dist.init_process_group
 
 LEAVES_CALLS_PENDING = """
 import datetime
+import time
 import torch
 import torch.distributed as dist
 
@@ -26,10 +27,16 @@ dist.irecv(torch.ones(3), 1 - rank).get_future()
 dist.all_reduce(torch.ones(3).to_sparse(), group=groups[rank], async_op=True)
 dist.barrier(groups[rank], async_op=True, timeout=datetime.timedelta(hours=1))
 dist.barrier()
+
+# Only rank 0 needs this sum, and rank 1 has reached its end by then.
+x = torch.ones(1 << 20)
+time.sleep(0.5 * (rank == 0))
+work = dist.all_reduce(x, async_op=True)
+assert rank == 1 or (work.wait() and x[-1] == 2)
 """
 
 
-def test_a_script_needs_no_import_and_exits_cleanly_with_calls_pending():
+def test_a_script_needs_no_import_and_exits_with_calls_pending_that_others_may_need():
     python = sys.executable
     command = [python, "-m", "oarlock", "run", "-n", "2", "--", python, "-c", LEAVES_CALLS_PENDING]
     done = subprocess.run(command, capture_output=True, text=True, timeout=2 * LIMIT_S)

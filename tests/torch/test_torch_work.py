@@ -118,6 +118,16 @@ def test_a_callback_may_wait_for_a_collective_of_its_own(rank, tmp_path):
 
 
 @on_ranks(2)
+def test_a_callback_may_wait_for_a_later_future(rank, tmp_path):
+    release = hold_back(rank, tmp_path)
+    first, second = (dist.all_reduce(torch.ones(3), async_op=True).get_future() for _ in range(2))
+    both = first.then(lambda ended: ended.value()[0] + second.wait()[0])
+    release()
+    wait_until(both.done)
+    assert_equal(both.value(), torch.full((3,), 4.0))
+
+
+@on_ranks(2)
 def test_a_pending_receive_holds_up_no_other_future(rank, tmp_path):
     release = hold_back(rank, tmp_path)
     received = dist.irecv(torch.empty(5), 1 - rank).get_future()

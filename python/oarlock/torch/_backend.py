@@ -1,6 +1,8 @@
 """The life of a process group: how it is made, split, shrunk and ended."""
 
 import atexit
+import sys
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -11,6 +13,9 @@ from torch._C import _distributed_c10d as c10d
 import oarlock
 from oarlock.torch._calls import Calls
 from oarlock.torch._join import Meeting, seconds_of, settings_of
+
+# How long an exit waits for collectives, which the other ranks may never make.
+_EXIT_LIMIT_S = 5.0
 
 # PyTorch's debug mode does not always keep a backend alive, and a script may never destroy one.
 _open: set["Backend"] = set()
@@ -49,8 +54,10 @@ class Backend(Calls):
 
     def subgroup(self, store: c10d.Store, ranks: Sequence[int], timeout: timedelta) -> "Backend":
         """A group that shares this one's links."""
-        comm = self.comm._subgroup(ranks, "torch")
-        comm.timeout = seconds_of(timeout)
+        seconds = seconds_of(timeout)
+        with self._timeouts.at_least(seconds):  # The members are awaited under this group's.
+            comm = self.comm._subgroup(ranks, "torch")
+        comm.timeout = seconds
         return Backend(comm, self._meeting.at(store))
 
     def split(
@@ -82,14 +89,17 @@ class Backend(Calls):
         return _join(self._meeting.at(store), kept.index(self.comm.rank), len(kept), timeout)
 
     def shutdown(self) -> None:
-        # Other ranks may still need this one's share of a collective that it never waited for.
-        self._background.finish_collectives()
-        self._sparse.finish()
+        self._finish(None)
         self._close()
 
     def abort(self) -> None:
         self.comm.abort()
         self._close()
+
+    def _finish(self, limit_s: float | None) -> None:
+        """Other ranks may still need this one's share of a collective that it never waited for."""
+        self._background.finish_collectives(limit_s)
+        self._sparse.finish(limit_s)
 
     def _close(self) -> None:
         self.comm.close()
@@ -128,5 +138,11 @@ def _join(meeting: Meeting, rank: int, size: int, timeout: float) -> Backend:
 
 @atexit.register
 def _close_all() -> None:
-    for backend in list(_open):
-        backend._close()
+    has_crashed = hasattr(sys, "last_value")
+    deadline = time.monotonic() + (0.0 if has_crashed else _EXIT_LIMIT_S)
+    try:
+        for backend in list(_open):
+            backend._finish(max(deadline - time.monotonic(), 0.0))
+    finally:
+        for backend in list(_open):
+            backend._close()

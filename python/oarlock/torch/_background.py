@@ -34,7 +34,7 @@ class Background:
         self._latest: oarlock.Work | None = None
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._worker: threading.Thread | None = None
-        self._threads: list[threading.Thread] = []
+        self._threads: set[threading.Thread] = set()
 
     def remember(self, collectives: Sequence[Call]) -> None:
         for call in collectives:
@@ -46,16 +46,12 @@ class Background:
         if self._latest is ended:
             self._latest = None
 
-    def finish_collectives(self) -> None:
+    def finish_collectives(self, limit_s: float | None) -> None:
         if latest := self._latest:
-            with contextlib.suppress(oarlock.Error):
-                latest.wait()
+            with contextlib.suppress(oarlock.Error, TimeoutError):
+                latest.wait(limit_s)
 
     def run_in_order(self, job: Job) -> None:
-        if threading.current_thread() is self._worker:
-            # A callback made this call, and may go on to wait for it.
-            job()
-            return
         if self._worker is None:
             self._worker = self.run_apart(self._serve)
         self._jobs.put(job)
@@ -63,15 +59,18 @@ class Background:
     def run_apart(self, job: Job) -> threading.Thread:
         thread = threading.Thread(target=job, name="oarlock-futures", daemon=True)
         thread.start()
-        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        self._threads.add(thread)
+        self._threads.difference_update([it for it in self._threads.copy() if not it.is_alive()])
         return thread
 
     def stop(self) -> None:
         """A thread that is still inside PyTorch when the interpreter ends aborts the process."""
         self._jobs.put(None)
-        for thread in self._threads:
-            if thread is not threading.current_thread():
+        joined = {threading.current_thread()}
+        while threads := self._threads.copy() - joined:  # One may start another.
+            for thread in threads:
                 thread.join(_JOIN_LIMIT_S)
+            joined |= threads
 
     def _serve(self) -> None:
         while job := self._jobs.get():

@@ -16,7 +16,8 @@ from torch._C import _distributed_c10d as c10d
 
 import oarlock
 from oarlock.torch._background import Background, Call
-from oarlock.torch._reduce_ops import OP_NAMES, Reduction, overwrite
+from oarlock.torch._hooks import FAST_OPS, wait_for_callbacks
+from oarlock.torch._reduce_ops import Reduction, overwrite
 from oarlock.torch._sparse import SparseSums
 from oarlock.torch._timeouts import Timeouts, in_pytorchs_words
 from oarlock.torch._work import Transfer, Work
@@ -47,7 +48,7 @@ class Calls(c10d.Backend):
             # The commonest call of all, so it goes through no helper and looks at no tensor.
             try:
                 [tensor] = tensors
-                return self.comm.all_reduce(tensor, OP_NAMES[hash(opts.reduceOp)])
+                return self.comm.all_reduce(tensor, FAST_OPS[hash(opts.reduceOp)])
             except (KeyError, TypeError, ValueError):
                 pass  # Nothing has happened. What follows serves the rare cases, or raises again.
         if len(tensors) > 1:
@@ -155,6 +156,7 @@ class Calls(c10d.Backend):
         return self._run(starts, [], opts)
 
     def monitored_barrier(self, opts: Options, wait_all_ranks: bool = False) -> None:
+        wait_for_callbacks()
         barrier = self.comm.barrier(wait=False)
         try:
             if opts.timeout >= _NO_TIME:  # An unset one is negative.
@@ -180,16 +182,17 @@ class Calls(c10d.Backend):
         works, self._batch = self._batch or [], None
         calls = [call for work in works for call in work.calls]
         outputs = [output for work in works for output in work.outputs]
-        return Transfer(calls, outputs, self._background, self._timeouts.usual)
+        return Transfer(calls, outputs, self._background, self._timeouts)
 
     def _run(self, starts: Sequence[Start], outputs: list[Tensor], opts: Options) -> Work | None:
+        wait_for_callbacks()
         has_timeout = opts.timeout > _NO_TIME
         if not (opts.asyncOp or has_timeout or _needs_work()):
             for start in starts:
-                start(wait=True)
+                _make(start, wait=True)
             return None
 
-        calls = [start(wait=False) for start in starts]
+        calls = [_make(start, wait=False) for start in starts]
         self._background.remember(calls)
         timeout = opts.timeout if has_timeout else self._timeouts.usual
         work = Work(calls, outputs, self._background, timeout)
@@ -202,7 +205,7 @@ class Calls(c10d.Backend):
         return self._add_to_batch(work)
 
     def _transfer(self, call: Call, tensors: list[Tensor]) -> Work:
-        return self._add_to_batch(Transfer([call], tensors, self._background, self._timeouts.usual))
+        return self._add_to_batch(Transfer([call], tensors, self._background, self._timeouts))
 
     def _add_to_batch(self, work: Work) -> Work:
         if self._batch is not None:
@@ -217,6 +220,19 @@ class Calls(c10d.Backend):
         if tensor.dim() > 0 and len(tensor) % self.comm.size:
             raise ValueError(f"{len(tensor)} rows do not split evenly among {self.comm.size} ranks")
         return None
+
+
+def _make(start: Start, *, wait: bool) -> Any:
+    """Gloo lets an input share memory with an output in ways that the core refuses."""
+    try:
+        return start(wait=wait)
+    except ValueError as error:
+        if "overlaps the input" not in str(error) or not isinstance(start, partial):
+            raise
+        x, *others = start.args
+        copy = [part.detach().clone() for part in x] if isinstance(x, list) else x.detach().clone()
+        retry = partial(start.func, copy, *others, **start.keywords)
+    return retry(wait=wait)
 
 
 def _only(tensors: list[Tensor]) -> Tensor:

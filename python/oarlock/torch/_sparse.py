@@ -69,9 +69,9 @@ class SparseSums:
         """The latest sum, which stands for all, unless it has ended."""
         return self._latest if self._latest and not self._latest.done() else None
 
-    def finish(self) -> None:
+    def finish(self, limit_s: float | None) -> None:
         if call := self.pending():
-            concurrent.futures.wait([call.outcome])
+            concurrent.futures.wait([call.outcome], limit_s)
 
     def close(self) -> None:
         if self._second:

@@ -39,13 +39,16 @@ class Timeouts:
         deadline = time.monotonic() + seconds
         with contextlib.suppress(oarlock.Error, ValueError):
             try:
-                with self._listed(self._running_s, seconds):
+                with self.at_least(seconds):
                     for call in calls:
                         call.wait(max(deadline - time.monotonic(), 0.0))
             except TimeoutError:
                 with self._listed(self._expired_s, seconds):
                     for call in calls:
                         call.wait()
+
+    def at_least(self, seconds: float) -> contextlib.AbstractContextManager[None]:
+        return self._listed(self._running_s, seconds)
 
     @contextlib.contextmanager
     def _listed(self, timeouts: list[float], seconds: float) -> Iterator[None]:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import TypeVar, cast
 
 import torch
@@ -16,15 +17,14 @@ from torch.futures import Future
 
 import oarlock
 from oarlock.torch._background import Background, Call, Job
+from oarlock.torch._hooks import Asker, hold_next_collective, identify
+from oarlock.torch._timeouts import Timeouts
 
 T = TypeVar("T")
 
 _NO_LIMIT = timedelta(0)
-_HOOKS_THAT_CALL_FROM_CALLBACKS = (
-    "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook",
-    "torch.distributed.algorithms.ddp_comm_hooks.quantization_hooks",
-)
-_CALLERS_OF_THE_REDUCER = ("torch.autograd.graph", "torch.nn.parallel.distributed")
+# How long a future's callbacks may hold up the next future, for which they may be waiting.
+_CALLBACK_PATIENCE_S = 0.05
 
 
 class WaitRanOut(TimeoutError, RuntimeError):
@@ -88,30 +88,21 @@ class Work(dist.Work):
         return sender
 
     def get_future(self) -> Future[list[Tensor]]:
-        if _inquiry.found is not None:
-            _inquiry.found.append(self)
+        if _this_thread.found is not None:
+            _this_thread.found.append(self)
             return Future()
         if self._future is None:
-            asker = sys._getframe().f_back
-            if asker is not None and self._must_be_complete(asker.f_globals.get("__name__")):
+            asker = identify(sys._getframe().f_back)
+            if asker is Asker.REDUCER and any(x.dtype is torch.float16 for x in self.outputs):
+                # The FP16_COMPRESS hook needs a value of C++'s type, which only `fork` gives.
                 self._future = cast(Future[list[Tensor]], torch._C.fork(self.result))
             else:
-                self._future = self._when_ended(self.result)
+                self._future = self._when_ended(self.result, asker)
         return self._future
-
-    def _must_be_complete(self, asking_module: str | None) -> bool:
-        """Some of DDP's hooks can't use a future that Python completes later.
-
-        Collectives that their callbacks make would race with those of the next bucket.
-        The FP16_COMPRESS hook in C++ needs a value of C++'s type, which only `fork` gives.
-        """
-        if asking_module in _CALLERS_OF_THE_REDUCER:
-            return any(output.dtype is torch.float16 for output in self.outputs)
-        return asking_module in _HOOKS_THAT_CALL_FROM_CALLBACKS
 
     def outcome(self) -> Future[int]:
         """Under its name of `get_future_result`, the flight recorder would ask it of every call."""
-        return self._when_ended(self._result_code)
+        return self._when_ended(self._result_code, Asker.OTHER)
 
     def _result_code(self) -> int:
         with contextlib.suppress(oarlock.Error, ValueError):
@@ -124,7 +115,7 @@ class Work(dist.Work):
             case _:
                 return WorkResult.COMM_ERROR.value
 
-    def _when_ended(self, wait_for_value: Callable[[], T]) -> Future[T]:
+    def _when_ended(self, wait_for_value: Callable[[], T], asker: Asker) -> Future[T]:
         # A callback that raises fails its future for C++ too, where DDP waits. There, the error
         # of `set_exception` would be only a value of the wrong type.
         trigger: Future[None] = Future()
@@ -132,34 +123,75 @@ class Work(dist.Work):
         if self.is_completed():
             trigger.set_result(None)
         else:
-            self._submit(lambda: trigger.set_result(None))
+            self._submit(lambda: trigger.set_result(None), asker)
         return future
 
-    def _submit(self, job: Job) -> None:
-        self._background.run_in_order(job)
+    def _submit(self, complete: Job, asker: Asker) -> None:
+        if _this_thread.runs_callbacks:
+            complete()  # A callback made this call, and may go on to wait for it.
+        elif asker is Asker.HOOK:
+            hold_next_collective(self._background.run_apart(partial(_run_callbacks, complete)))
+        elif asker is Asker.OTHER:
+            self._background.run_in_order(partial(self._complete_apart, complete))
+        else:
+            self._background.run_in_order(complete)
+
+    def _complete_apart(self, complete: Job) -> None:
+        with contextlib.suppress(Exception):  # The future reports it.
+            self.wait()
+        try:
+            thread = self._background.run_apart(partial(_run_callbacks, complete))
+        except RuntimeError:  # Python 3.12 starts no thread during its exit.
+            complete()
+        else:
+            thread.join(_CALLBACK_PATIENCE_S)
 
 
 class Transfer(Work):
     """Sends and receives. They may end at any time, so no other future may queue behind theirs."""
 
-    def _submit(self, job: Job) -> None:
-        self._background.run_apart(job)
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        outputs: list[Tensor],
+        background: Background,
+        timeouts: Timeouts,
+    ) -> None:
+        super().__init__(calls, outputs, background, timeouts.usual)
+        self._timeouts = timeouts
+
+    def wait(self, timeout: timedelta = _NO_LIMIT) -> bool:
+        """As on Gloo, the wait may be longer than the group's timeout."""
+        if timeout <= self.time_allowed:
+            return super().wait(timeout)
+        with self._timeouts.at_least(timeout.total_seconds()):
+            return super().wait(timeout)
+
+    def _submit(self, complete: Job, asker: Asker) -> None:
+        self._background.run_apart(complete)
 
 
-class _Inquiry(threading.local):
+class _ThisThread(threading.local):
+    runs_callbacks = False
+    # A list while `work_behind` is asking.
     found: list[Work] | None = None
 
 
-_inquiry = _Inquiry()
+_this_thread = _ThisThread()
+
+
+def _run_callbacks(complete: Job) -> None:
+    _this_thread.runs_callbacks = True
+    complete()
 
 
 def work_behind(handle: dist.Work) -> Work | None:
     """PyTorch hands out a Work in a wrapper, which only `wait` and `get_future` always pass."""
     found: list[Work] = []
-    _inquiry.found = found
+    _this_thread.found = found
     try:
         with contextlib.suppress(RuntimeError):  # Another backend's Work may have no future.
             handle.get_future()
     finally:
-        _inquiry.found = None
+        _this_thread.found = None
     return found[0] if found else None
