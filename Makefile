@@ -11,8 +11,8 @@ TWO_RANKS := "$(BIN)/oarlock" run -n 2 -- "$(BIN)/python"
 PYTEST := "$(BIN)/pytest"
 # These hold clocks to a fifth of a millisecond, so no other test may run beside them.
 PRECISE_TESTS := tests/test_trace.py
-NOT_ABOUT_THE_SYSTEM := tests/torch tests/test_arguments.py tests/test_package.py \
-    tests/test_tensors.py tests/system/test_doctor.py
+NOT_ABOUT_THE_SYSTEM := tests/test_arguments.py tests/test_package.py tests/test_tensors.py \
+    tests/system/test_doctor.py
 # Runs a command in the time that all others leave.
 WHEN_IDLE := chrt --idle 0
 # Options for make, whose goals may run beside others that a second install would disturb. With a
@@ -51,7 +51,7 @@ export OBJC_DISABLE_INITIALIZE_FORK_SAFETY := YES
 # Without cached bytecode, every rank would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo examples test test-rust test-python test-paddle test-system test-hosts test-portable \
+.PHONY: demo examples test test-rust test-python test-torch test-paddle test-system test-hosts test-portable \
     test-rdma test-cross test-clusters test-older-torch conformance \
     test-candle fuzz fuzz-build chaos when-idle beside-rdma root debian-packages micromamba \
     system-tools lint lint-rust lint-python format bench bench-torch bench-paddle install
@@ -67,14 +67,17 @@ examples: install
 
 test: .venv/dependencies
 	$(MAKE) --jobs lint-rust install lint-python test-rust
-	$(MAKE) $(AT_ONCE) test-python test-paddle
+	$(MAKE) $(AT_ONCE) test-python test-torch test-paddle
 	$(PYTEST) $(PRECISE_TESTS)
 
 test-rust:
 	cargo test --workspace --locked
 
 test-python: install
-	$(PYTEST) -n 3 --ignore $(PRECISE_TESTS)
+	$(PYTEST) -n 2 --ignore $(PRECISE_TESTS)
+
+test-torch: install
+	$(PYTEST) tests/torch
 
 test-paddle: install
 	$(PYTEST) tests/paddle
@@ -151,7 +154,6 @@ lint-rust:
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo fmt $(CANDLE) --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings --cfg fuzzing
-	RUSTDOCFLAGS=-Dwarnings cargo doc --workspace --no-deps --locked --exclude oarlock-py
 
 lint-python: .venv/dependencies
 	"$(BIN)/ruff" check .

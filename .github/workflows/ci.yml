@@ -49,7 +49,7 @@ jobs:
       - run: cargo test --workspace --locked
       - run: python -m pip install --upgrade pip
       - run: python -m pip install --group test scikit-learn .
-      - run: pytest --ignore tests/torch -k "not test_torch_"
+      - run: pytest -k "not test_torch_"
 
   wheel:
     strategy:

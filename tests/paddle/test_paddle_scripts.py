@@ -27,6 +27,7 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 import oarlock.paddle
 
+assert dist.get_world_size() == 2, "a script may ask before it joins"
 with oarlock.init() as comm:
     bare = np.array([comm.rank + 1])
     comm.all_reduce(bare)

@@ -46,7 +46,7 @@ def init_parallel_env(**options: Any) -> Any:
 
 
 def _made_for_one_rank() -> str | None:
-    """Only its own launcher tells Paddle of the job in advance. These would train ranks apart."""
+    """Most launchers don't tell Paddle of the job in advance. These would train ranks apart."""
     if dist.ParallelEnv().world_size > 1:
         return None
     for it in gc.get_objects():

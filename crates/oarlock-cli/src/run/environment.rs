@@ -37,6 +37,8 @@ impl Environment {
         };
         variables.extend([
             ("WORLD_SIZE", nodes.size.to_string()),
+            // A Paddle script may ask for the size before it joins, to learn whether it should.
+            ("PADDLE_TRAINERS_NUM", nodes.size.to_string()),
             ("LOCAL_WORLD_SIZE", ranks.to_string()),
             ("GROUP_RANK", cluster.map_or(0, |it| it.node_rank).to_string()),
             ("GROUP_WORLD_SIZE", cluster.map_or(1, |it| it.nodes).to_string()),
@@ -57,7 +59,8 @@ impl Environment {
 
     /// All the variables of one rank.
     pub fn of(&self, rank: usize) -> impl Iterator<Item = (&'static str, String)> {
-        let own = [("RANK", rank), ("LOCAL_RANK", rank - self.first_rank)];
+        let own =
+            [("RANK", rank), ("PADDLE_TRAINER_ID", rank), ("LOCAL_RANK", rank - self.first_rank)];
         self.variables.iter().cloned().chain(own.map(|(name, value)| (name, value.to_string())))
     }
 }
