@@ -42,6 +42,21 @@ def test_a_call_ends_with_nobody_waiting(pair, step):
     assert all(pair.run(poll))
 
 
+def test_a_message_times_out_only_while_it_is_waited_for(pair):
+    def post(comm):
+        comm.timeout = 0.2
+        early = comm.recv(np.zeros(1), 1, tag=9, wait=False)
+        time.sleep(0.6)
+        assert not early.done()
+        # Waiting for one message does not start the clock of another.
+        comm.timeout = 1
+        other = comm.recv(np.zeros(1), 1, tag=5, wait=False)
+        with pytest.raises(oarlock.Timeout, match="tag 5"):
+            other.wait()
+
+    pair[0].run(post)
+
+
 @pytest.mark.parametrize("step", [1, 2])
 def test_many_threads_wait_for_one_call(pair, step):
     def receive(comm):

@@ -77,7 +77,7 @@ impl View {
         let fault = if self.is_read_only {
             "is read-only"
         } else if self.layout.overlaps_itself() {
-            "has elements that share memory, as after a broadcast or an expand"
+            "has elements that share memory, as after a broadcast or an expand: pass a copy"
         } else {
             return Ok(());
         };

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -34,6 +34,7 @@ pub struct Pending {
 pub(super) struct Ticket {
     result: OnceLock<Result<usize>>,
     keep: Mutex<Option<Keep>>,
+    waiters: AtomicUsize,
 }
 
 /// A group's started calls of one kind, and the callers that drive them. The progress thread
@@ -60,7 +61,9 @@ impl Pending {
     /// Drives the call until it ends. `None` if `limit` runs out first, which harms nothing.
     pub fn wait(&self, limit: Option<Duration>) -> Option<Result<usize>> {
         if self.result().is_none() {
+            self.ticket.waiters.fetch_add(1, Relaxed);
             self.group.attend(self.is_message, limit, || self.ticket.result.get().is_some());
+            self.ticket.waiters.fetch_sub(1, Relaxed);
         }
         // The progress thread may be closing the group, and the caller may exit next.
         self.group.close_if_released();
@@ -81,7 +84,11 @@ impl Group {
             return Err(super::nested_call());
         }
         self.party.job.background.prepare(&self.party.job)?;
-        let ticket = Arc::new(Ticket { result: OnceLock::new(), keep: Mutex::new(Some(keep)) });
+        let ticket = Arc::new(Ticket {
+            result: OnceLock::new(),
+            keep: Mutex::new(Some(keep)),
+            waiters: AtomicUsize::new(0),
+        });
         let is_message = message.is_some();
         let mut progress = Progress::Moved;
         match message {
@@ -208,6 +215,7 @@ impl Group {
         let mut messages = lock(&self.messages);
         let mut idle = (messages.len() > 1).then(Idle::new);
         messages.retain_mut(|(task, ticket)| {
+            task.has_waiter = ticket.waiters.load(Relaxed) > 0;
             let progress = match task.poll(self, look, idle.as_mut()) {
                 Ok(Progress::Done) => {
                     self.end(&self.started_messages, ticket, Ok(task.sender(self)))

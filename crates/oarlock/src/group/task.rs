@@ -138,7 +138,13 @@ impl CollectiveTask {
             }
         };
         let is_in_arena = matches!(self.path, Path::Arena(_));
-        let stall = Stall { subject: self.subject(turn, call), milestone, awaited, is_in_arena };
+        let stall = Stall {
+            subject: self.subject(turn, call),
+            milestone,
+            awaited,
+            is_in_arena,
+            is_idle: false,
+        };
         let Err(claim) = self.vigil.inspect(group, &stall) else { return Ok(Progress::Blocked) };
         // What the call waits for may have come just before the bad news.
         match self.step(group, turn, call, Look::Quick) {
@@ -176,13 +182,15 @@ pub(super) struct MessageTask {
     run: MessageRun,
     vigil: Vigil,
     slice: Slice,
+    pub(super) has_waiter: bool,
 }
 
 impl MessageTask {
     pub(super) fn begin(group: &Group, message: Message) -> MessageTask {
         group.board.journal.note_message(&message);
         let slice = Slice::of_message(&group.party, &message);
-        MessageTask { run: MessageRun::post(&group.party, message), vigil: Vigil::default(), slice }
+        let run = MessageRun::post(&group.party, message);
+        MessageTask { run, vigil: Vigil::default(), slice, has_waiter: true }
     }
 
     /// After an error, nothing uses the call's memory any more.
@@ -201,7 +209,13 @@ impl MessageTask {
             && (look == Look::Thorough || group.board.failure.get().is_some())
         {
             let (milestone, awaited) = (self.run.pieces_moved(), self.run.peers(party).collect());
-            let stall = Stall { subject, milestone, awaited, is_in_arena: false };
+            let stall = Stall {
+                subject,
+                milestone,
+                awaited,
+                is_in_arena: false,
+                is_idle: !self.has_waiter,
+            };
             if let Err(claim) = self.vigil.inspect(group, &stall) {
                 // What the call waits for may have come just before the bad news.
                 polled = step(Look::Quick, None)

@@ -8,7 +8,6 @@ use oarlock_control::{Claim, WARNING_DELAY, words};
 use super::Group;
 use crate::call::{Fingerprint, Kind, Message};
 use crate::control::{Bulletin, Departure, fate};
-use crate::job::is_progress_thread;
 use crate::operation::Fault;
 use crate::{ErrorKind, lock, log};
 
@@ -48,6 +47,8 @@ pub(super) struct Stall {
     pub(super) awaited: Vec<usize>,
     /// In an arena, each rank sees for itself who is absent and what the others are doing.
     pub(super) is_in_arena: bool,
+    /// A message that no caller waits for holds nothing up, and may stay posted for hours.
+    pub(super) is_idle: bool,
 }
 
 /// What is remembered of a call between inspections.
@@ -57,6 +58,8 @@ pub(super) struct Vigil(Option<Box<Memory>>);
 struct Memory {
     milestone: usize,
     stalled_at: Instant,
+    /// When the call last ceased to be idle.
+    wanted_at: Option<Instant>,
     link_broke_at: Option<Instant>,
     has_announced: bool,
     has_warned: bool,
@@ -70,6 +73,7 @@ impl Vigil {
             Box::new(Memory {
                 milestone,
                 stalled_at: now,
+                wanted_at: None,
                 link_broke_at: None,
                 has_announced: false,
                 has_warned: false,
@@ -101,6 +105,11 @@ impl Vigil {
                 return links;
             }
         }
+        if stall.is_idle {
+            memory.wanted_at = None;
+            return Ok(());
+        }
+        let waited = waited.min(now - *memory.wanted_at.get_or_insert(now));
         if waited >= timeout {
             let why = format!("waited {}", words::seconds(timeout));
             // A broken link explains the wait, and leaves its ends blameless.
@@ -224,9 +233,7 @@ impl Inquiry<'_> {
 
     /// Lets a rank that times out on this one see whom it is waiting for in turn.
     fn note_wait(&self, now: Instant) {
-        // A message that no caller waits for holds nothing up.
-        let is_idle = matches!(self.stall.subject, Subject::Message(_)) && is_progress_thread();
-        if !is_idle && !self.is_from_any() {
+        if !self.stall.is_idle && !self.is_from_any() {
             self.group.board.journal.note_wait(&self.stall.awaited, now);
         }
     }
