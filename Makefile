@@ -11,6 +11,8 @@ TWO_RANKS := "$(BIN)/oarlock" run -n 2 -- "$(BIN)/python"
 PYTEST := "$(BIN)/pytest"
 # These hold clocks to a fifth of a millisecond, so no other test may run beside them.
 PRECISE_TESTS := tests/test_trace.py
+ABOUT_THE_SYSTEM := $(patsubst %,tests/test_%.py, \
+    failures joining meeting_port operations process resources reuse shared shrink strangers)
 NOT_ABOUT_THE_SYSTEM := tests/test_arguments.py tests/test_package.py tests/test_tensors.py \
     tests/system/test_doctor.py
 # Runs a command in the time that all others leave.
@@ -40,6 +42,7 @@ FUZZ_FLAGS := --cfg fuzzing -Cpasses=sancov-module $(addprefix -Cllvm-args=-, \
     level=4 inline-8bit-counters pc-table trace-compares stack-depth))
 FUZZ_CARGO = --manifest-path fuzz/Cargo.toml --locked --target $(HOST) --target-dir fuzz/target
 FUZZ_SECONDS ?= 60
+FUZZ_OPT_LEVEL ?= 1
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/src/bin/*.rs)))
 FUZZ_LIMITS = -max_total_time=$(FUZZ_SECONDS) -timeout=30 -malloc_limit_mb=32 -rss_limit_mb=256 \
     -max_len=1024 -len_control=0 -verbosity=0 -print_final_stats=1
@@ -51,10 +54,10 @@ export OBJC_DISABLE_INITIALIZE_FORK_SAFETY := YES
 # Without cached bytecode, every rank would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo examples test test-rust test-python test-torch test-paddle test-system test-hosts test-portable \
-    test-rdma test-cross test-clusters test-older-torch conformance \
-    test-candle fuzz fuzz-build chaos when-idle beside-rdma root debian-packages micromamba \
-    system-tools lint lint-rust lint-python format bench bench-torch bench-paddle install
+.PHONY: demo examples test test-rust test-python test-torch test-paddle test-system test-hosts \
+    test-portable test-portable-all test-rdma test-cross test-clusters test-older-torch \
+    test-candle conformance fuzz fuzz-build chaos when-idle beside-rdma root debian-packages \
+    micromamba system-tools lint lint-rust lint-python format bench bench-torch bench-paddle install
 
 demo: install
 	$(TWO_RANKS) examples/digits.py
@@ -88,23 +91,31 @@ test-system: root debian-packages system-tools .cache/actionlint/bin/actionlint 
 	$(MAKE) $(AT_ONCE) --output-sync test-hosts when-idle
 	$(MAKE) $(AT_ONCE) --output-sync test-rdma beside-rdma
 
+# A few seconds of fuzzing don't repay the time to optimise.
+when-idle beside-rdma: export FUZZ_OPT_LEVEL := 0
+when-idle beside-rdma: export FUZZ_SECONDS := 3
+
 when-idle:
-	$(WHEN_IDLE) $(MAKE) $(IN_TURN) fuzz-build test-cross test-candle
+	$(WHEN_IDLE) $(MAKE) $(IN_TURN) $(OLDER_TORCH:%=.cache/torch-%/torch) fuzz-build test-cross \
+	    test-candle
 
 beside-rdma:
-	$(MAKE) $(IN_TURN) test-portable test-clusters conformance test-older-torch fuzz \
-	    FUZZ_SECONDS=3
+	$(MAKE) $(IN_TURN) test-portable test-clusters conformance test-older-torch fuzz
 
-# Makes hosts out of network namespaces, with the mechanisms of Linux and then of macOS.
+# Makes hosts out of network namespaces.
 test-hosts: root debian-packages install
 	$(PYTEST) tests/system
-	OARLOCK_PORTABLE=1 $(PYTEST) tests/system $(addprefix --ignore , $(NOT_ABOUT_THE_SYSTEM))
 
-test-portable: export OARLOCK_PORTABLE := 1
+# With the mechanisms of macOS: the tests that are about those, and then all.
+test-portable test-portable-all: export OARLOCK_PORTABLE := 1
 test-portable: install
 	cargo test --workspace --locked --lib --test api --test command
-	$(PYTEST) -n 2 -k "not tcp6" -m "not arithmetic" \
-	    $(addprefix --ignore , $(NOT_ABOUT_THE_SYSTEM) $(PRECISE_TESTS))
+	$(PYTEST) -n 2 -m "not sweep" $(ABOUT_THE_SYSTEM)
+
+test-portable-all: root debian-packages install
+	cargo test --workspace --locked --lib --test api --test command
+	$(PYTEST) -n 2 $(addprefix --ignore , $(NOT_ABOUT_THE_SYSTEM) $(PRECISE_TESTS))
+	$(PYTEST) tests/system $(addprefix --ignore , $(NOT_ABOUT_THE_SYSTEM))
 
 test-rdma: root debian-packages install
 	$(PYTEST) tests/rdma
@@ -140,7 +151,8 @@ fuzz: fuzz-build
 	done
 
 fuzz-build:
-	RUSTFLAGS="$(FUZZ_FLAGS)" $(LINTING) cargo build $(FUZZ_CARGO)
+	RUSTFLAGS="$(FUZZ_FLAGS)" $(LINTING) cargo build $(FUZZ_CARGO) \
+	    --config profile.dev.opt-level=$(FUZZ_OPT_LEVEL)
 
 # To repeat a run: make chaos CHAOS="--faults 1000 --seed 7"
 chaos: root debian-packages install

@@ -20,6 +20,7 @@ def test_ranks_know_their_place_and_path(world):
     assert set(world.run(lambda comm: comm._transport)) <= paths
 
 
+@pytest.mark.sweep
 def test_sizes_on_both_sides_of_every_threshold(world):
     # The address family has no say in how a large message is cut up.
     bytes_max = MIB // 16 if world.path == "tcp6" else scaled(6 * MIB)
@@ -27,7 +28,7 @@ def test_sizes_on_both_sides_of_every_threshold(world):
         world.run(lambda comm, o=operation: operations.check_sizes(comm, o, bytes_max))
 
 
-@pytest.mark.arithmetic
+@pytest.mark.sweep
 def test_every_type_and_op(world):
     for name in OPS:
         world.run(lambda comm, name=name: operations.check_type(comm, name))
@@ -68,7 +69,7 @@ def test_a_barrier_holds_everyone_until_the_last_arrives(launch, transport, wait
         job.results()
 
 
-@pytest.mark.arithmetic
+@pytest.mark.sweep
 def test_rounded_sums_are_close_and_have_the_same_bits_everywhere_every_time(world):
     def digest(comm):
         bits = hashlib.sha256()

@@ -13,7 +13,6 @@ def values(rank, length, dtype):
     return (random.standard_normal(length) * 10.0 ** random.integers(-2, 3, length)).astype(dtype)
 
 
-@pytest.mark.arithmetic
 @pytest.mark.parametrize("size", [3, 5, 8])
 def test_bits_are_those_of_a_fold_in_rank_order(launch, transport, size):
     def check(comm):

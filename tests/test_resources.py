@@ -49,6 +49,7 @@ def test_dropping_a_job_gives_back_its_descriptors_and_threads(spawn, transport)
     job.run(lambda _: eventually(lambda: descriptors_and_threads() == baseline))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [2, 4])
 def test_large_calls_take_at_most_32_mib_beyond_their_tensors(spawn, transport, size):
     def allocate(_):
