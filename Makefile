@@ -63,14 +63,14 @@ demo: install
 	$(TWO_RANKS) examples/digits.py
 
 # Needs Debian's dataset-fashion-mnist, and downloads distilgpt2.
-examples: install
+examples: install .venv/paddle
 	$(TWO_RANKS) examples/fashion_mnist.py
 	$(TWO_RANKS) examples/tensor_parallel.py
 	$(TWO_RANKS) examples/paddle_digits.py
 
 test: .venv/dependencies
 	$(MAKE) --jobs lint-rust install lint-python test-rust
-	$(MAKE) $(AT_ONCE) test-python test-torch test-paddle
+	$(MAKE) $(AT_ONCE) test-python test-torch
 	$(PYTEST) $(PRECISE_TESTS)
 
 test-rust:
@@ -82,7 +82,7 @@ test-python: install
 test-torch: install
 	$(PYTEST) tests/torch
 
-test-paddle: install
+test-paddle: install .venv/paddle
 	$(PYTEST) tests/paddle
 
 # Needs root on x86-64 Debian, and micromamba. The tests of hosts mostly wait, so builds run beside.
@@ -100,7 +100,7 @@ when-idle:
 	    test-candle
 
 beside-rdma:
-	$(MAKE) $(IN_TURN) test-portable test-clusters conformance test-older-torch fuzz
+	$(MAKE) $(IN_TURN) test-portable test-paddle test-clusters conformance test-older-torch fuzz
 
 # Makes hosts out of network namespaces.
 test-hosts: root debian-packages install
@@ -185,7 +185,7 @@ bench: install
 bench-torch: install
 	$(TWO_RANKS) bench/torch_all_reduce.py
 
-bench-paddle: install
+bench-paddle: install .venv/paddle
 	$(TWO_RANKS) bench/paddle_all_reduce.py
 
 install: .venv/dependencies
@@ -193,6 +193,11 @@ install: .venv/dependencies
 
 .venv/dependencies: pyproject.toml | .venv/bin/uv
 	"$(BIN)/uv" pip install --group dev
+	touch $@
+
+# Apart, since it has wheels for fewer systems and Pythons than the rest.
+.venv/paddle: .venv/dependencies
+	"$(BIN)/uv" pip install --quiet --group paddle
 	touch $@
 
 .venv/bin/uv:
@@ -209,7 +214,7 @@ debian-packages:
 	    = $(words $(DEBIAN_PACKAGES)) || \
 	    { apt-get update && apt-get install -y --no-install-recommends $(DEBIAN_PACKAGES); }
 
-system-tools: .cache/rust/bin/cargo .venv/dependencies
+system-tools: .cache/rust/bin/cargo .venv/paddle
 	"$(BIN)/uv" pip install --quiet --group system
 
 # They use the CUDA libraries of .venv, which lack one that 2.14 loads.
