@@ -150,10 +150,14 @@ def test_a_buffer_refilled_after_a_fork_gives_the_new_values(two, is_shared):
 
 
 def test_a_sleeper_is_woken_by_the_completion_channel(two):
-    two[1].start(lambda comm: verbs.count_work(lambda: comm.recv(np.zeros(1), 0), np.zeros(1)))
-    assert two[1].is_busy_after(1)
-    two[0].run(lambda comm: comm.send(np.zeros(1), 1))
-    assert two[1].result()["events"] > 0
+    def events():
+        two[1].start(lambda comm: verbs.count_work(lambda: comm.recv(np.zeros(1), 0), np.zeros(1)))
+        assert two[1].is_busy_after(1)
+        two[0].run(lambda comm: comm.send(np.zeros(1), 1))
+        return two[1].result()["events"]
+
+    # A sleeper also wakes now and then by itself, and may find the message first.
+    assert any(events() for _ in range(5))
 
 
 def test_a_new_buffer_at_an_old_address_gives_the_new_values(two):
