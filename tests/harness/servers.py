@@ -7,11 +7,11 @@ In tests/ps the `servers` fixture makes them. Elsewhere:
 """
 
 import os
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
+from signal import SIGTERM
 
 from harness.job import PATIENCE_S, environment, eventually, free_port
 
@@ -81,7 +81,7 @@ class Server:
         self.process.kill()
         self.process.wait()
 
-    def stop(self, number=signal.SIGTERM):
+    def stop(self, number=SIGTERM):
         """Asks it to stop, which it must do cleanly."""
         self.signal(number)
         status = self.process.wait(PATIENCE_S)
