@@ -1,0 +1,54 @@
+"""Lists as arrays, and the check of shapes. Tensors pass through: the binding reads them."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+
+def as_keys(keys: Any) -> Any:
+    if hasattr(keys, "shape"):
+        return keys
+    # Left to itself, NumPy would make floats of [0, 2**63] and integers of [1, True].
+    objects = np.array(keys, dtype=object)
+    numbers = objects.ravel().tolist()
+    if set(map(type, numbers)) != {int}:
+        numbers = [_integer(key) for key in numbers]
+    try:
+        array = np.array(numbers, np.uint64)
+    except OverflowError:
+        array = np.array([_unsigned(key) for key in numbers], np.uint64)
+    return array.reshape(objects.shape)
+
+
+def as_floats(name: str, values: Any) -> Any:
+    if hasattr(values, "shape"):
+        return values
+    array = np.asarray(values)
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be a tensor or a list of numbers, not of {array.dtype}")
+    return array.astype(np.float64)
+
+
+def with_shape(name: str, values: Any, shape: tuple[int, ...]) -> Any:
+    values = as_floats(name, values)
+    actual = tuple(values.shape)
+    # An empty list can't say how long its rows are.
+    if actual != shape and not (actual == (0,) and 0 in shape):
+        raise ValueError(f"{name} must have the shape {shape}, not {actual}")
+    return values
+
+
+def _integer(key: Any) -> int:
+    if isinstance(key, bool | np.bool_) or not hasattr(key, "__index__"):
+        raise TypeError(
+            f"keys must be integers, in a tensor or in lists of equal length: "
+            f"found a {type(key).__name__}"
+        )
+    return operator.index(key)
+
+
+def _unsigned(key: int) -> int:
+    if not -(2**63) <= key < 2**64:
+        raise ValueError(f"{key} is out of range: keys are from -2**63 to 2**64 - 1")
+    return key % 2**64

@@ -1,0 +1,149 @@
+"""Connecting to the servers, and what is not about one table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Self
+
+from oarlock import _native
+from oarlock.ps import _definition, _launcher
+from oarlock.ps._arrays import as_floats
+from oarlock.ps._settings import Init, Mode, Optimizer
+from oarlock.ps._tables import DenseTable, SparseTable, Tensor, wrap
+
+
+def connect(
+    servers: str | Iterable[str] | None = None,
+    *,
+    worker: int | None = None,
+    timeout: float | None = None,
+    peer_timeout: float | None = None,
+    transport: str | None = None,
+    secret: str | None = None,
+) -> Client:
+    """Waits for the servers, which may start later, and returns their client.
+
+    `servers` has each one's "host:port", in a list or between commas, in the same order for all
+    clients. It defaults to OARLOCK_SERVERS, or else to the list from Paddle's launcher. `worker`
+    identifies this process across restarts, and defaults to the launcher's rank. The other options
+    are those of `oarlock.init`.
+    """
+    _launcher.serve_if_asked()
+    if isinstance(servers, str):
+        servers = [address.strip() for address in servers.split(",")]
+    addresses = None if servers is None else list(servers)
+    if not all(isinstance(address, str) for address in addresses or []):
+        raise TypeError(f'servers must be strings such as "node0:29500", not {addresses}')
+    worker = None if worker is None else _definition.natural("worker", worker)
+    return Client(_native.PsClient(addresses, worker, timeout, peer_timeout, transport, secret))
+
+
+class Client:
+    """A connection to all servers, which threads may share. `connect` makes one.
+
+    Leaving a `with` block closes it. If an exception ends the block, the other workers are told
+    that this one failed, and not that it has finished.
+    """
+
+    def __init__(self, core: _native.PsClient) -> None:
+        self._core = core
+
+    @property
+    def worker(self) -> int | None:
+        """This worker's number, or None if it has none."""
+        return self._core.worker()
+
+    @property
+    def transports(self) -> list[str]:
+        """For each server, "shm", "tcp" or "rdma"."""
+        return self._core.transports()
+
+    def sparse_table(
+        self,
+        name: str,
+        dim: int,
+        *,
+        optimizer: Optimizer | None = None,
+        init: Init | None = None,
+        mode: Mode | None = None,
+        admit_after: int = 1,
+        evict_after: int | None = None,
+    ) -> SparseTable:
+        """Makes a table, or opens it if it exists with the same definition.
+
+        Rows start at zero without `init`. A key gets its row at its `admit_after`-th push, and
+        loses it when the last `evict_after` steps have not updated it.
+        """
+        dim = _definition.natural("dim", dim)
+        definition = _definition.encode(
+            {"sparse": dim}, optimizer, mode, init, admit_after, evict_after
+        )
+        return SparseTable(self._core.declare(name, definition, None), dim)
+
+    def dense_table(
+        self,
+        name: str,
+        initial: Tensor,
+        *,
+        optimizer: Optimizer | None = None,
+        mode: Mode | None = None,
+    ) -> DenseTable:
+        """Makes a table that holds `initial`. One that exists is opened, and keeps its values."""
+        initial = as_floats("initial", initial)
+        shape = tuple(initial.shape)
+        definition = _definition.encode({"dense": shape}, optimizer, mode)
+        return DenseTable(self._core.declare(name, definition, initial), shape)
+
+    def table(self, name: str) -> SparseTable | DenseTable:
+        """Opens a table that exists."""
+        return wrap(self._core.table(name))
+
+    def tables(self) -> list[str]:
+        """The names of all tables."""
+        return self._core.tables()
+
+    def drop(self, name: str) -> None:
+        """Deletes a table."""
+        self._core.drop_table(name)
+
+    def save(self, name: str, meta: bytes = b"") -> None:
+        """Writes a checkpoint of all tables into the servers' folders. `load` returns `meta`."""
+        self._core.save(name, meta)
+
+    def load(self, name: str) -> bytes:
+        """Replaces all tables with those of a checkpoint, and returns its `meta`."""
+        return self._core.load(name)
+
+    def checkpoints(self) -> list[str]:
+        """The names of the complete checkpoints, oldest first."""
+        return self._core.checkpoints()
+
+    def delete_checkpoint(self, name: str) -> None:
+        self._core.delete_checkpoint(name)
+
+    def close(self) -> None:
+        """Waits for the calls under way, and leaves: other workers no longer wait for this one.
+
+        It raises the error of a failed push that nobody waited for.
+        """
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        is_success = isinstance(error, SystemExit) and error.code in (None, 0)
+        if error is None or is_success or isinstance(error, GeneratorExit):
+            self._core.close()
+        else:
+            self._core.abort()
+
+    def __repr__(self) -> str:
+        worker = "an unnamed worker" if self.worker is None else f"worker {self.worker}"
+        return f"<oarlock.ps.Client: {worker}>"
