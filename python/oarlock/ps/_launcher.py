@@ -1,0 +1,67 @@
+"""Paddle's launcher in its ps mode, which runs one script as both servers and trainers.
+
+The launcher waits for its servers too, so they must end when the trainers do. It deals each
+trainer a port, and there the trainer keeps a *lifeline*: every server connects, nothing is ever
+sent, and the kernel hangs up when the process ends.
+"""
+
+import atexit
+import contextlib
+import logging
+import os
+import socket
+import sys
+
+# Tells a trainer's children, which inherit its role, that the port is taken care of.
+_HAS_LIFELINE = "_OARLOCK_HAS_LIFELINE"
+# A server that is up calls ten times a second.
+_CALL_WAIT_S = 2
+
+
+def serve_if_asked(secret: str | None = None) -> None:
+    """In a process that the launcher started as a server, becomes one and never returns."""
+    if not os.environ.get("PADDLE_PSERVERS_IP_PORT_LIST"):
+        return
+    role = os.environ.get("TRAINING_ROLE")
+    if role == "PSERVER":
+        _become_server(secret)
+    elif role == "TRAINER" and _HAS_LIFELINE not in os.environ:
+        os.environ[_HAS_LIFELINE] = "1"
+        _hold_lifeline()
+
+
+def _become_server(secret: str | None) -> None:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    variables = {**os.environ, **({"OARLOCK_SECRET": secret} if secret else {})}
+    # A new program is rid of the script's memory, and of Paddle's handler for SIGTERM.
+    os.execve(sys.executable, [sys.executable, "-P", "-m", "oarlock", "serve"], variables)
+
+
+def _hold_lifeline() -> None:
+    servers = os.environ["PADDLE_PSERVERS_IP_PORT_LIST"].split(",")
+    trainers = os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
+    try:
+        host, _, port = trainers[int(os.environ["PADDLE_TRAINER_ID"])].rpartition(":")
+        if all(it.rpartition(":")[0] == host for it in servers + trainers):
+            host = "127.0.0.1"
+        listener = socket.create_server((host, int(port)), backlog=socket.SOMAXCONN)
+    except (LookupError, OSError, ValueError) as cause:
+        logging.getLogger("oarlock").warning(
+            "this trainer can't listen at its place in PADDLE_TRAINER_ENDPOINTS (%s), so the "
+            "servers won't learn when it ends: stop the launcher by hand then",
+            cause,
+        )
+    else:
+        atexit.register(_await_calls, listener, len(servers), os.getpid())
+
+
+def _await_calls(listener: socket.socket, servers: int, pid: int) -> None:
+    """A server that had not yet called would take this trainer for one that is still to start."""
+    if os.getpid() == pid:
+        listener.settimeout(_CALL_WAIT_S)
+        with contextlib.suppress(OSError):
+            for _ in range(servers):
+                listener.accept()[0].detach()  # Open until the last exit function has run.
+    listener.detach()
