@@ -47,7 +47,11 @@ def test_each_rank_finds_its_own_gid_and_the_smaller_mtu(hosts, cables):
 
 
 def test_a_switch_that_drops_long_packets_fails_the_probe(hosts, cables):
-    cables(["link set port2 mtu 1500"], ["link set port2 mtu 9000"])
+    # A small MTU on the port would tell the sender of each drop, which no switch does. Soft-RoCE
+    # then resends without pause or limit, in an interrupt, and starves the threads on that CPU.
+    ports = ["dev port0 root", "dev port2 root"]
+    dropping = [f"qdisc add {port} tbf rate 1gbit burst 1514 limit 1mb" for port in ports]
+    cables(dropping, [f"qdisc del {port}" for port in ports], program="tc")
     job, options = hosts(2), {"devices": [["rxe0"], ["rxe2"]], "peer_timeout": 6}
     job.join(**options).run(lambda comm: verbs.send_and_check(comm, 50_000))
     assert job.paths() == ["tcp", "tcp"]
