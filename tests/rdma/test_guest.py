@@ -23,6 +23,8 @@ def test_all_passes_on_soft_roce(verbs_headers, tmp_path, capsys):
 
     settings = environment(SOFTROCE_GUEST=1, SOFTROCE_DEVICES=4, SOFTROCE_TIMEOUT=LIMIT_S)
     settings |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    # A second CPU costs the host more than it gains the guest.
+    settings.setdefault("SOFTROCE_CPUS", "1")
     wanted = " and not ".join(["rdma", *TOO_LARGE])
     files = [*(HERE.parent / f"test_{name}.py" for name in SUITE), HERE / "guest"]
     tests = [sys.executable, "-m", "pytest", "-p", "pytest_timeout", "-k", wanted, *files]
