@@ -25,6 +25,7 @@ IN_TURN := $(INSTALLED) --jobs=1
 CANDLE := --manifest-path examples/candle/Cargo.toml
 # With this, the compiler lints what it builds.
 LINTING := RUSTC_WORKSPACE_WRAPPER=clippy-driver CLIPPY_ARGS=-Dwarnings
+CARGO_TEST := $(LINTING) cargo test --workspace --locked
 
 OLDER_TORCH := 2.15.0 2.14.1
 RANKS ?= 2
@@ -56,8 +57,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo examples test test-rust test-python test-torch test-paddle test-system test-hosts \
     test-portable test-portable-all test-rdma test-cross test-clusters test-older-torch \
-    test-candle conformance fuzz fuzz-build chaos when-idle beside-rdma root debian-packages \
-    micromamba system-tools lint lint-rust lint-python format bench bench-torch bench-paddle install
+    test-candle conformance fuzz fuzz-build chaos build-tests when-idle in-front beside-hosts \
+    beside-rdma root debian-packages micromamba system-tools lint lint-rust lint-python \
+    check-format format bench bench-torch bench-paddle install
 
 demo: install
 	$(TWO_RANKS) examples/digits.py
@@ -68,13 +70,16 @@ examples: install .venv/paddle
 	$(TWO_RANKS) examples/tensor_parallel.py
 	$(TWO_RANKS) examples/paddle_digits.py
 
-test: .venv/dependencies
-	$(MAKE) --jobs lint-rust install lint-python test-rust
-	$(MAKE) $(AT_ONCE) test-python test-torch
+test:
+	$(MAKE) --jobs check-format build-tests install lint-python
+	$(MAKE) $(AT_ONCE) --output-sync test-rust test-python test-torch
 	$(PYTEST) $(PRECISE_TESTS)
 
+build-tests:
+	$(CARGO_TEST) --no-run
+
 test-rust:
-	cargo test --workspace --locked
+	$(CARGO_TEST)
 
 test-python: install
 	$(PYTEST) -n 2 --ignore $(PRECISE_TESTS)
@@ -85,22 +90,30 @@ test-torch: install
 test-paddle: install .venv/paddle
 	$(PYTEST) tests/paddle
 
-# Needs root on x86-64 Debian, and micromamba. The tests of hosts mostly wait, so builds run beside.
-test-system: root debian-packages system-tools .cache/actionlint/bin/actionlint install
+# Needs root on x86-64 Debian, and micromamba. Many tests mostly wait, so builds run beside them.
+test-system: root .cache/actionlint/bin/actionlint install
+	$(MAKE) --jobs debian-packages system-tools
 	.cache/actionlint/bin/actionlint
-	$(MAKE) $(AT_ONCE) --output-sync test-hosts when-idle
-	$(MAKE) $(AT_ONCE) --output-sync test-rdma beside-rdma
+	$(MAKE) $(AT_ONCE) --output-sync in-front when-idle
+	$(MAKE) --jobs=2 --output-sync fuzz
 
 # A few seconds of fuzzing don't repay the time to optimise.
-when-idle beside-rdma: export FUZZ_OPT_LEVEL := 0
-when-idle beside-rdma: export FUZZ_SECONDS := 3
+test-system: export FUZZ_OPT_LEVEL := 0
+test-system: export FUZZ_SECONDS := 3
 
 when-idle:
-	$(WHEN_IDLE) $(MAKE) $(IN_TURN) $(OLDER_TORCH:%=.cache/torch-%/torch) fuzz-build test-cross \
-	    test-candle
+	$(WHEN_IDLE) $(MAKE) $(IN_TURN) test-cross fuzz-build
+
+in-front:
+	$(MAKE) $(AT_ONCE) test-hosts beside-hosts
+	$(MAKE) $(AT_ONCE) test-rdma beside-rdma
+
+# Later tests need the files, and cargo's lock.
+beside-hosts:
+	$(WHEN_IDLE) $(MAKE) $(IN_TURN) $(OLDER_TORCH:%=.cache/torch-%/torch) test-candle
 
 beside-rdma:
-	$(MAKE) $(IN_TURN) test-portable test-paddle test-clusters conformance test-older-torch fuzz
+	$(MAKE) $(IN_TURN) test-portable test-paddle test-clusters conformance test-older-torch
 
 # Makes hosts out of network namespaces.
 test-hosts: root debian-packages install
@@ -109,16 +122,16 @@ test-hosts: root debian-packages install
 # With the mechanisms of macOS: the tests that are about those, and then all.
 test-portable test-portable-all: export OARLOCK_PORTABLE := 1
 test-portable: install
-	cargo test --workspace --locked --lib --test api --test command
+	$(CARGO_TEST) --lib --test api --test command
 	$(PYTEST) -n 2 -m "not sweep" $(ABOUT_THE_SYSTEM)
 
 test-portable-all: root debian-packages install
-	cargo test --workspace --locked --lib --test api --test command
+	$(CARGO_TEST) --lib --test api --test command
 	$(PYTEST) -n 2 $(addprefix --ignore , $(NOT_ABOUT_THE_SYSTEM) $(PRECISE_TESTS))
 	$(PYTEST) tests/system $(addprefix --ignore , $(NOT_ABOUT_THE_SYSTEM))
 
 test-rdma: root debian-packages install
-	$(PYTEST) tests/rdma
+	$(LINTING) $(PYTEST) tests/rdma
 
 test-cross: debian-packages system-tools
 	$(PYTEST) tests/cross
@@ -139,16 +152,15 @@ test-older-torch: install $(OLDER_TORCH:%=.cache/torch-%/torch)
 
 test-candle: export CARGO_TARGET_DIR ?= $(CURDIR)/target
 test-candle: debian-packages
-	cargo test --workspace --locked --no-run --test command
+	$(CARGO_TEST) --no-run --test command
 	PATH="$$CARGO_TARGET_DIR/debug:$$PATH" $(LINTING) cargo test $(CANDLE) --locked
 
 # Needs a C++ compiler. To run some targets only: make fuzz FUZZ_TARGETS="node link"
-fuzz: fuzz-build
-	for target in $(FUZZ_TARGETS); do \
-	    mkdir -p fuzz/corpus/$$target fuzz/artifacts/$$target && \
-	    fuzz/target/$(HOST)/debug/$$target $(FUZZ_LIMITS) \
-	        -artifact_prefix=fuzz/artifacts/$$target/ fuzz/corpus/$$target || exit; \
-	done
+fuzz: $(FUZZ_TARGETS:%=fuzz-target-%)
+
+fuzz-target-%: fuzz-build
+	mkdir -p fuzz/corpus/$* fuzz/artifacts/$*
+	fuzz/target/$(HOST)/debug/$* $(FUZZ_LIMITS) -artifact_prefix=fuzz/artifacts/$*/ fuzz/corpus/$*
 
 fuzz-build:
 	RUSTFLAGS="$(FUZZ_FLAGS)" $(LINTING) cargo build $(FUZZ_CARGO) \
@@ -158,14 +170,17 @@ fuzz-build:
 chaos: root debian-packages install
 	PYTHONPATH=tests "$(BIN)/python" -m chaos $(CHAOS)
 
-# The fuzz targets and the candle example are linted as they are built.
+# Tests, fuzz targets and the candle example are linted as they are built. That leaves the Python
+# binding, the benchmarks and the crates' own code for fuzzing to this and to test-cross.
 lint: lint-rust lint-python
 
-lint-rust:
+lint-rust: check-format
+	cargo clippy --workspace --all-targets --locked -- -D warnings --cfg fuzzing
+
+check-format:
 	cargo fmt --all --check
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo fmt $(CANDLE) --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings --cfg fuzzing
 
 lint-python: .venv/dependencies
 	"$(BIN)/ruff" check .

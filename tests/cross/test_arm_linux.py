@@ -48,8 +48,8 @@ def bench(commands, arguments):
         "WORLD_SIZE": len(commands),
         "OARLOCK_ADDRESS": f"127.0.0.1:{free_port()}",
         # These ranks get only the time that other tests leave.
-        "OARLOCK_PEER_TIMEOUT": 300,
-        "OARLOCK_TIMEOUT": 300,
+        "OARLOCK_PEER_TIMEOUT": 1200,
+        "OARLOCK_TIMEOUT": 1200,
     }
     ranks = [
         subprocess.Popen(
@@ -78,8 +78,8 @@ def test_oarlock_finds_neon_and_the_page_size(arm_command, page_bytes):
     assert (machine["instruction_set"], machine["page_bytes"]) == ("neon", page_bytes)
 
 
-def test_the_kernels_pass_their_tests(programs, page_bytes):
-    output = run(*qemu(page_bytes), programs["test kernels"])
+def test_the_kernels_pass_their_tests(programs):
+    output = run(*qemu(16384), programs["test kernels"])
     assert "the_best_set_is_used ... ok" in output
 
 

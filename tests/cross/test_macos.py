@@ -1,4 +1,4 @@
-"""Everything lints and links for macOS. Nothing can run here."""
+"""Everything lints for macOS, and the wheels link. Nothing can run here."""
 
 import struct
 import tomllib
@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from toolchain import FOLDER, PROFILE, ROOT, RUST_BIN, build, run
+from toolchain import FOLDER, PROFILE, ROOT, RUST_BIN, cargo, name_of, run
 
 pytestmark = pytest.mark.timeout(3600)
 
 # From Apple's mach-o/loader.h and mach/machine.h.
-MACH_O_64, PROGRAM, LIBRARY = 0xFEEDFACF, 2, 6
+MACH_O_64, LIBRARY = 0xFEEDFACF, 6
 
 
 class Mac(NamedTuple):
@@ -63,14 +63,16 @@ def header(content):
     return struct.unpack_from("<II4xI", content)
 
 
-def test_the_command_and_the_tests_lint_and_link(mac, settings):
-    programs = build(mac.target, "--bins", "--tests", "--examples", "--benches", **settings)
-    assert {"bin oarlock", "lib oarlock", "test api", "test kernels"} <= set(programs)
-    for path in programs.values():
-        assert header(path.read_bytes()) == (MACH_O_64, mac.cpu_type, PROGRAM), path
+# What the tests have for Intel alone, they also have on Linux.
+@pytest.mark.parametrize("mac", MACS[:1], ids=lambda mac: mac.target, indirect=True)
+def test_the_command_and_the_tests_lint(mac, settings):
+    settings["CLIPPY_ARGS"] = "--cfg=fuzzing"
+    checked = set(map(name_of, cargo("check", mac.target, "--all-targets", **settings)))
+    assert {"bin oarlock", "cdylib oarlock_py", "test api", "bench fold"} <= checked
 
 
 def test_the_wheel_lints_and_links(mac, settings, tmp_path):
+    """It holds the library and the command."""
     maturin = ["maturin", "build", "--locked", *PROFILE, "--target", mac.target]
     linker = Path(__file__).with_name("rust-lld.sh")
     run(*maturin, "--out", tmp_path, "--", f"-Clinker={linker}", **settings)

@@ -23,14 +23,19 @@ def run(*command, **settings):
     return done.stdout
 
 
+def cargo(verb, target, *options, **settings):
+    """What cargo makes."""
+    command = [RUST_BIN / "cargo", verb, "--locked", "--workspace", *PROFILE, "--target", target]
+    lines = run(*command, "--message-format=json-render-diagnostics", *options, **settings)
+    return [it for it in map(json.loads, lines.splitlines()) if it["reason"] == "compiler-artifact"]
+
+
 def build(target, *options, **settings):
     """The programs that `cargo build` makes, by name."""
-    cargo = [RUST_BIN / "cargo", "build", "--locked", "--workspace", *PROFILE, "--target", target]
-    lines = run(*cargo, "--message-format=json-render-diagnostics", *options, **settings)
-    made = [json.loads(line) for line in lines.splitlines()]
-    return {name_of(it): Path(it["executable"]) for it in made if it.get("executable")}
+    made = cargo("build", target, *options, **settings)
+    return {name_of(it): Path(it["executable"]) for it in made if it["executable"]}
 
 
 def name_of(artifact):
-    """Such as "bin oarlock", "test kernels", or "lib oarlock" for a library's own tests."""
+    """Such as "bin oarlock" or "test kernels"."""
     return f"{artifact['target']['kind'][0]} {artifact['target']['name']}"
