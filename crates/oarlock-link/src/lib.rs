@@ -3,7 +3,8 @@
 //! A *line* is an authenticated TCP connection that carries small control messages; a
 //! [`Switchboard`] makes and serves them. A [`Link`] carries tensors, over a *wire*: a pair of
 //! pipes in a [`Host`]'s shared memory, a socket that began as a line, or the RDMA connections to
-//! which such a socket has been [`upgrade`]d.
+//! which such a socket has been [`upgrade`]d. A [`Stream`] is a wire between a client and a server,
+//! which belong to no job.
 
 mod doorbell;
 mod frame;
@@ -20,6 +21,7 @@ mod outbox;
 mod pipe;
 mod rdma;
 mod spares;
+mod stream;
 mod switchboard;
 #[cfg(test)]
 mod tests;
@@ -36,6 +38,7 @@ pub use link::Link;
 pub use oarlock_sys::socket::{Probing, Pulse};
 pub use oarlock_verbs::Unavailable;
 pub use rdma::{Fabric, Lasting, Upgrade, upgrade};
+pub use stream::{Bell, Paths, Stream};
 pub use switchboard::{Listener, Switchboard, listen};
 pub use transfer::{Outcome, Transfer};
 pub use wire::{Medium, Wire};

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use socket2::{Domain, Type};
 
 use crate::line::{self, Heard, Line};
-use crate::{Credentials, Event, Hangup, LineId, Lines, Wire};
+use crate::{Credentials, Event, Hangup, LineId, Lines, Stream, Wire};
 
 /// Callers that have not been admitted. Beyond this many, one makes room once it has had its grace,
 /// which is short if it has said nothing. If it was a real rank, it dials again.
@@ -136,6 +136,12 @@ impl<M: Serialize + DeserializeOwned> Switchboard<M> {
     pub fn make_wire(&mut self, id: LineId, peer: usize) -> io::Result<Wire> {
         let line = self.remove(id).filter(Line::is_flushed).ok_or(ErrorKind::ConnectionReset)?;
         Ok(Wire::tcp(line.socket, Arc::clone(&self.registry), Token(FIRST_WIRE + peer)))
+    }
+
+    /// Turns a line that has just opened into a stream, which no longer needs the switchboard.
+    pub fn make_stream(&mut self, id: LineId) -> io::Result<Stream> {
+        let line = self.remove(id).filter(Line::is_flushed).ok_or(ErrorKind::ConnectionReset)?;
+        Stream::new(line.socket, self.probing)
     }
 
     /// Whether there may be more events already, although `next` has returned `None`.

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use mio::{Interest, Registry, Token};
 use crate::line::Socket;
 use crate::pipe::Pipe;
 use crate::rdma::Rdma;
-use crate::{Host, Topics};
+use crate::{Host, Probing, Topics};
 
 /// What a socket reads ahead, so that a small message and its header take one system call.
 const READ_AHEAD_BYTES: usize = 20 << 10;
@@ -72,6 +73,13 @@ impl Wire {
     /// How the switchboard hears of this wire, if it is a socket.
     pub(crate) fn reporting(&self) -> Option<(&Registry, Token)> {
         if let Kind::Tcp(tcp) = &self.0 { Some((&tcp.registry, tcp.token)) } else { None }
+    }
+
+    /// A second wire on the same socket, which keeps the connection open.
+    pub(crate) fn duplicate(&self, probing: Probing) -> io::Result<Wire> {
+        let Kind::Tcp(tcp) = &self.0 else { return Err(ErrorKind::Unsupported.into()) };
+        let socket = Socket::new(tcp.socket.as_fd().try_clone_to_owned()?.into(), probing)?;
+        Ok(Wire::tcp(socket, Arc::clone(&tcp.registry), tcp.token))
     }
 
     pub(crate) fn write(&mut self, parts: [&[u8]; 2]) -> io::Result<usize> {

@@ -1,6 +1,8 @@
 //! Internal to oarlock: all that differs between operating systems.
 //!
 //! - `memory`: a sparse file in memory, with no name, that processes can map;
+//! - `pages`: private memory, in huge pages where the system has them;
+//! - `cpu`: hints to the cache, and vector instructions that are chosen at run time;
 //! - `mailbox`: a way to hand that file to a process on the same host, and to no other;
 //! - `futex`: a wait on a word of shared memory that another process can end;
 //! - `socket`: writes that raise no signal, and word of whether the peer's kernel answers;
@@ -25,6 +27,7 @@ macro_rules! return_on_linux {
     };
 }
 
+pub mod cpu;
 #[cfg_attr(target_os = "macos", path = "darwin/real.rs")]
 #[cfg_attr(target_os = "linux", path = "darwin/stand_in.rs")]
 mod darwin;
@@ -37,6 +40,7 @@ mod linux;
 pub mod machine;
 mod mailbox;
 mod memory;
+mod pages;
 pub mod portable;
 pub mod process;
 mod pulse;
@@ -50,4 +54,5 @@ pub mod futex {
 
 pub use mailbox::{Delivery, Mailbox};
 pub use memory::{MAP_ALIGN, Mapping, SharedFile, page_bytes};
+pub use pages::{HUGE_PAGE_BYTES, Pages};
 pub use span::Span;

@@ -1,0 +1,56 @@
+//! Private memory for large tables.
+
+use std::io;
+use std::ops::{Deref, DerefMut};
+
+use memmap2::{MmapOptions, MmapRaw};
+
+/// Random reads of huge pages seldom miss the processor's table of addresses.
+pub const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// Zeroed bytes that begin a page, and that take memory only once they are touched.
+#[derive(Debug)]
+pub struct Pages {
+    mapping: MmapRaw,
+    offset: usize,
+    len: usize,
+}
+
+impl Pages {
+    /// `is_huge` asks for huge pages, as many as fit whole.
+    pub fn new(len: usize, is_huge: bool) -> io::Result<Pages> {
+        let slack = if is_huge && len >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 0 };
+        let mapping = MmapRaw::from(MmapOptions::new().len(len + slack).map_anon()?);
+        let offset = mapping.as_ptr().addr().wrapping_neg() % slack.max(1);
+        #[cfg(target_os = "linux")]
+        if slack > 0 {
+            // A kernel without them serves as well, only more slowly.
+            let _ = mapping.advise_range(memmap2::Advice::HugePage, offset, len);
+        }
+        Ok(Pages { mapping, offset, len })
+    }
+
+    /// The first byte. It may be written through this while no reference to it lives.
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.mapping.as_mut_ptr().wrapping_add(self.offset)
+    }
+}
+
+impl Deref for Pages {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are mapped for as long as `self`, and no other process has them.
+        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+    }
+}
+
+impl DerefMut for Pages {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as above, and they are borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
+    }
+}
