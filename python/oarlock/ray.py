@@ -31,7 +31,8 @@ def init(actors: Iterable[ActorHandle], *, attribute: str = "comm", **options: A
     nodes = ray.get([_call(actor, lambda _: ray.util.get_node_ip_address()) for actor in actors])
     host = "127.0.0.1" if len(set(nodes)) == 1 else nodes[0]
     store_port, meeting_port = ray.get(_call(actors[0], _free_ports, host))
-    secret = secrets.token_hex(32)
+    # The prefix lets the actors reach a parameter server that has no secret.
+    secret = f"launcher-{secrets.token_hex(32)}"
     joins = []
     for rank, (actor, node) in enumerate(zip(actors, nodes, strict=True)):
         variables = {

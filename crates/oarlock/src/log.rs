@@ -77,7 +77,16 @@ pub(crate) fn set_level(level: LogLevel) {
     LEVEL.store(level as u8, Relaxed);
 }
 
-pub(crate) fn warn(message: impl Display) {
+/// Tells how far a long task has come. A person waits for it, so it bypasses every log but a quiet
+/// level.
+pub fn progress(message: impl Display) {
+    if LEVEL.load(Relaxed) >= LogLevel::Warn as u8 {
+        write(message);
+    }
+}
+
+/// Logs what may need attention.
+pub fn warn(message: impl Display) {
     log(LogLevel::Warn, &message);
 }
 
@@ -85,7 +94,8 @@ pub(crate) fn info(message: impl Display) {
     log(LogLevel::Info, &message);
 }
 
-pub(crate) fn debug(message: impl Display) {
+/// Logs a detail.
+pub fn debug(message: impl Display) {
     log(LogLevel::Debug, &message);
 }
 
@@ -107,9 +117,13 @@ fn log(level: LogLevel, message: &dyn Display) {
             _ => tracing::debug!(target: "oarlock", "{message}"),
         });
     } else if record.is_asked_for || level <= LogLevel::Warn {
-        // One write, so that the lines of several ranks don't mix. A closed stream is no fault.
-        let _ = std::io::stderr().write_all(format!("oarlock: {message}\n").as_bytes());
+        write(message);
     }
+}
+
+/// One write, so that the lines of several ranks don't mix. A closed stream is no fault.
+fn write(message: impl Display) {
+    let _ = std::io::stderr().write_all(format!("oarlock: {message}\n").as_bytes());
 }
 
 #[cfg(test)]

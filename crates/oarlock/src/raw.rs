@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use oarlock_control::{Failure, words};
 pub use oarlock_link::Unavailable;
 use oarlock_link::{Fabric, Listener};
 pub use oarlock_reduce::{DType, instruction_set};
@@ -12,10 +13,10 @@ pub use oarlock_sys::Span;
 pub use crate::call::{Call, Parts};
 pub use crate::group::{Keep, Pending};
 use crate::join::{network, rdma, tenancy};
-pub use crate::log::{LogRecord, divert_logs};
-pub use crate::settings::Address;
+pub use crate::log::{LogRecord, debug, divert_logs, progress, warn};
 use crate::settings::{self, Settings};
-use crate::{Builder, Communicator, Result, Shared, Transport};
+pub use crate::settings::{Address, LAUNCHER_SECRET_PREFIX, Service, launcher_rank, servers};
+use crate::{Builder, Communicator, Error, Result, Shared, Transport};
 
 type Override = fn(Builder) -> Builder;
 
@@ -29,6 +30,7 @@ const VARIABLES: &[(&str, Override)] = &[
     ("OARLOCK_RDMA_DEVICES", |it| it.rdma_devices(["any"])),
     ("OARLOCK_REPRODUCIBLE", |it| it.reproducible(false)),
     ("OARLOCK_SECRET", |it| it),
+    ("OARLOCK_SERVERS", |it| it),
     ("OARLOCK_TIMEOUT", |it| it.timeout(Duration::MAX)),
     ("OARLOCK_TRACE", |it| it),
     ("OARLOCK_TRANSPORT", |it| it.transport(Transport::Auto)),
@@ -67,6 +69,16 @@ pub fn shared_span(shared: &Shared<u8>) -> Span {
     unsafe { Span::new(shared.start(), shared.len()) }
 }
 
+/// An error that was made elsewhere.
+pub fn error(failure: Failure) -> Error {
+    Error::of(failure)
+}
+
+/// An error, as it travels.
+pub fn failure(error: &Error) -> Failure {
+    error.failure().clone()
+}
+
 /// "rank 2", or "ranks 0, 1, 3-9" for ranks in rising order.
 pub fn numbers(ranks: &[usize]) -> String {
     oarlock_control::words::numbers(ranks)
@@ -95,7 +107,10 @@ pub fn variables() -> impl Iterator<Item = &'static str> {
 
 /// Fails if joining would refuse the variable's value.
 pub fn check_variable(name: &str) -> Result<()> {
-    read_alone(name).map(drop)
+    match name {
+        "OARLOCK_SERVERS" => servers().map(drop),
+        _ => read_alone(name).map(drop),
+    }
 }
 
 /// What `OARLOCK_TIMEOUT` asks for.

@@ -46,7 +46,7 @@ impl Environment {
         // Otherwise every rank starts a thread for every CPU.
         let threads = (thread::available_parallelism().map_or(1, usize::from) / ranks).max(1);
         let defaults = [
-            ("OARLOCK_SECRET", nodes.secret.iter().map(|byte| format!("{byte:02x}")).collect()),
+            ("OARLOCK_SECRET", secret(nodes)),
             ("OMP_NUM_THREADS", threads.to_string()),
             ("RAYON_NUM_THREADS", threads.to_string()),
             // Python holds back what it writes to a pipe, and loses it in a crash.
@@ -63,6 +63,11 @@ impl Environment {
             [("RANK", rank), ("PADDLE_TRAINER_ID", rank), ("LOCAL_RANK", rank - self.first_rank)];
         self.variables.iter().cloned().chain(own.map(|(name, value)| (name, value.to_string())))
     }
+}
+
+fn secret(nodes: &Nodes) -> String {
+    let digits: String = nodes.secret.iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("{}{digits}", oarlock::raw::LAUNCHER_SECRET_PREFIX)
 }
 
 fn free_ports() -> io::Result<[u16; 2]> {

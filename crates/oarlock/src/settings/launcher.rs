@@ -62,7 +62,7 @@ impl Launcher {
         number(local_size).is_some_and(|count| Some(count) == number(size))
     }
 
-    fn is_present(self) -> bool {
+    pub(super) fn is_present(self) -> bool {
         let Names { rank, size, .. } = self.names();
         // A batch script has a rank too, but only `srun` sets the size.
         variable(size).is_some() || self != Launcher::Slurm && variable(rank).is_some()

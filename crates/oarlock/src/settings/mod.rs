@@ -2,6 +2,7 @@
 
 mod address;
 mod launcher;
+mod service;
 mod slurm;
 mod variable;
 
@@ -13,6 +14,7 @@ use std::time::Duration;
 pub use self::address::Address;
 use self::launcher::Launcher;
 pub(crate) use self::launcher::rank_and_size;
+pub use self::service::{LAUNCHER_SECRET_PREFIX, Service, launcher_rank, servers};
 use self::variable::{parse, setting, variable};
 use crate::{Builder, Error, LogLevel, Result, Transport};
 

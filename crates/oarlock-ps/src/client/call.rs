@@ -1,0 +1,131 @@
+//! A call: one request to each of some servers, and their outcomes.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use oarlock::raw;
+
+use crate::frame::{self, Bulk};
+use crate::protocol::{Answer, Request};
+use crate::{Error, Result, error, lock};
+
+pub(super) type Outcome = Result<(Answer, Bulk)>;
+
+/// One server's request.
+pub(super) struct Errand {
+    pub(super) server: usize,
+    pub(super) front: Vec<u8>,
+    pub(super) bulk: Bulk,
+    /// The edit's, if it is one.
+    pub(super) number: Option<u64>,
+    /// For a pull from one of several servers: where each of its rows belongs.
+    pub(super) places: Option<Vec<u32>>,
+    /// Whether it relies on what the server forgets with the connection.
+    pub(super) needs_connection: bool,
+}
+
+pub(super) struct Call {
+    /// "the push to \"emb\""
+    pub(super) subject: String,
+    pub(super) errands: Vec<Errand>,
+    pub(super) addresses: Arc<[String]>,
+    /// A pull's rows.
+    pub(super) rows: Mutex<Vec<f32>>,
+    pub(super) dim: usize,
+    /// Gets the error of an edit that nobody waited for.
+    unseen: Arc<Mutex<Option<Error>>>,
+    tally: Mutex<Tally>,
+    ended: Condvar,
+}
+
+pub(super) struct Tally {
+    outcomes: Vec<Option<Outcome>>,
+    unanswered: usize,
+    /// Each server's bytes that are done, and all.
+    pub(super) progress: Vec<(u64, u64)>,
+}
+
+impl Errand {
+    pub(super) fn new(server: usize, request: &Request, bulk: Bulk) -> Errand {
+        use Request::{Edit, Feed, Install, Take, Write};
+        Errand {
+            server,
+            front: frame::front(request, &bulk),
+            bulk,
+            number: if let Edit { number, .. } = request { Some(*number) } else { None },
+            places: None,
+            needs_connection: matches!(request, Write { .. } | Feed { .. } | Take { .. } | Install),
+        }
+    }
+}
+
+impl Call {
+    pub(super) fn new(shared: &super::Shared, subject: String, errands: Vec<Errand>) -> Call {
+        let count = errands.len();
+        let outcomes = (0..count).map(|_| None).collect();
+        Call {
+            subject,
+            errands,
+            addresses: Arc::clone(&shared.addresses),
+            rows: Mutex::default(),
+            dim: 0,
+            unseen: Arc::clone(&shared.unseen),
+            tally: Mutex::new(Tally { outcomes, unanswered: count, progress: vec![(0, 0); count] }),
+            ended: Condvar::new(),
+        }
+    }
+
+    pub(super) fn tally(&self) -> MutexGuard<'_, Tally> {
+        lock(&self.tally)
+    }
+
+    pub(super) fn answer(&self, errand: usize, outcome: Outcome) {
+        let mut tally = self.tally();
+        (tally.outcomes[errand], tally.unanswered) = (Some(outcome), tally.unanswered - 1);
+        if tally.unanswered == 0 {
+            drop(tally);
+            self.ended.notify_all();
+        }
+    }
+
+    /// Returns whether all servers have answered.
+    pub(super) fn wait(&self, limit: Duration) -> bool {
+        let waited = self.ended.wait_timeout_while(self.tally(), limit, |it| it.unanswered > 0);
+        waited.unwrap_or_else(PoisonError::into_inner).0.unanswered == 0
+    }
+
+    /// The answers of a call that has ended, or its first error.
+    pub(super) fn take_answers(&self) -> Result<Vec<(Answer, Bulk)>> {
+        let outcomes = Vec::from_iter(self.tally().outcomes.iter_mut().map_while(Option::take));
+        let address = |errand: usize| self.addresses[self.errands[errand].server].as_str();
+        let Some((failed, error)) =
+            outcomes.iter().enumerate().find_map(|(at, it)| Some((at, it.as_ref().err()?)))
+        else {
+            return outcomes.into_iter().collect();
+        };
+        let mut words =
+            format!("{} failed at the server {}: {error}", self.subject, address(failed));
+        let done =
+            Vec::from_iter((0..outcomes.len()).filter(|&at| outcomes[at].is_ok()).map(address));
+        if self.is_edit() && !done.is_empty() {
+            words += &format!(". The part for {} was applied", done.join(", "));
+        }
+        Err(error::reworded(error, words))
+    }
+
+    pub(super) fn is_edit(&self) -> bool {
+        self.errands.iter().any(|errand| errand.number.is_some())
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        if let (true, Err(error)) = (self.is_edit(), self.take_answers()) {
+            let mut unseen = lock(&self.unseen);
+            if unseen.is_none() {
+                raw::warn(format_args!("nobody waited for a call, and {error}"));
+                *unseen = Some(error);
+            }
+        }
+    }
+}

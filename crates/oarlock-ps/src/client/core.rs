@@ -1,0 +1,299 @@
+//! What a client, its tables and its calls have in common: making calls, and waiting for them.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use oarlock::raw::{self, Service};
+use oarlock_link::Fabric;
+use oarlock_sys::fork::{Generation, ParentOnly};
+
+use super::call::{Call, Errand};
+use super::lane::{Driver, Lane, Queue};
+use crate::frame::Bulk;
+use crate::protocol::{Answer, Hello, Request};
+use crate::state::Edit;
+use crate::{Error, ErrorKind, Result, error, lock};
+
+/// How often a waiting caller looks for Ctrl-C.
+pub(super) const TICK: Duration = Duration::from_millis(50);
+
+/// How long a close waits to tell a server that it leaves, if other workers may wait for it, and
+/// if none does.
+const LEAVE_LIMIT: Duration = Duration::from_secs(10);
+const IDLE_LEAVE_LIMIT: Duration = Duration::from_secs(1);
+
+pub(super) type InterruptCheck = Box<dyn Fn() -> bool + Send + Sync>;
+
+/// What the lanes' threads see too.
+pub(super) struct Shared {
+    pub(super) service: Service,
+    pub(super) addresses: Arc<[String]>,
+    pub(super) hello: Hello,
+    pub(super) lanes: Box<[Lane]>,
+    pub(super) fabric: OnceLock<Result<Arc<Fabric>, String>>,
+    /// The servers' stores, once the client has joined.
+    pub(super) roster: OnceLock<Vec<u64>>,
+    /// The last that each server has told of, and the last that any has.
+    pub(super) eras: Box<[AtomicU64]>,
+    pub(super) era: AtomicU64,
+    /// Why only a load can make these servers usable.
+    pub(super) discord: Mutex<Option<Error>>,
+    /// The error of an edit that nobody waited for.
+    pub(super) unseen: Arc<Mutex<Option<Error>>>,
+    pub(super) has_failed: AtomicBool,
+    fault: OnceLock<Error>,
+}
+
+/// Dropping it closes the client.
+pub(super) struct Core {
+    pub(super) shared: ParentOnly<Arc<Shared>>,
+    /// Whether a table waits for its workers.
+    pub(super) is_awaited: AtomicBool,
+    /// The number of the last edit. It is held while one is handed to the lanes, so that all
+    /// servers get them in one order.
+    edits: Mutex<u64>,
+    interrupt_check: Option<InterruptCheck>,
+    generation: Generation,
+}
+
+impl Shared {
+    pub(super) fn fault(&self) -> Option<&Error> {
+        self.fault.get()
+    }
+
+    /// Ends the client, because of one server.
+    pub(super) fn fail(&self, place: usize, fault: Error) {
+        let words =
+            format!("the client has given up on the server {}: {fault}", self.addresses[place]);
+        let general = error::reworded(&fault, words);
+        let is_first = self.fault.set(general.clone()).is_ok();
+        self.lanes[place].fail(if is_first { &fault } else { self.fault().unwrap_or(&fault) });
+        self.end(general);
+    }
+
+    pub(super) fn adopt(&self, place: usize, era: u64) {
+        if self.eras[place].swap(era, Relaxed) != era {
+            self.era.store(era, Relaxed);
+        }
+    }
+
+    fn end(&self, fault: Error) {
+        let fault = self.fault.get_or_init(|| fault);
+        self.lanes.iter().for_each(|lane| lane.fail(fault));
+        self.has_failed.store(true, Relaxed);
+    }
+}
+
+impl Core {
+    pub(super) fn start(
+        service: Service,
+        addresses: Arc<[String]>,
+        hello: Hello,
+        interrupt_check: Option<InterruptCheck>,
+    ) -> Result<Core> {
+        let shared = Arc::new(Shared {
+            service,
+            hello,
+            lanes: addresses.iter().map(|_| Lane::default()).collect(),
+            eras: addresses.iter().map(|_| AtomicU64::default()).collect(),
+            addresses,
+            fabric: OnceLock::new(),
+            roster: OnceLock::new(),
+            era: AtomicU64::default(),
+            discord: Mutex::default(),
+            unseen: Arc::default(),
+            has_failed: AtomicBool::default(),
+            fault: OnceLock::new(),
+        });
+        let core = Core {
+            shared: ParentOnly::new(shared),
+            is_awaited: AtomicBool::default(),
+            edits: Mutex::default(),
+            interrupt_check,
+            generation: Generation::current(),
+        };
+        for place in 0..core.servers() {
+            let driver = Driver::new(Arc::clone(&core.shared), place);
+            let thread = thread::Builder::new().name("oarlock-lane".into()).spawn(|| driver.run());
+            thread.map_err(error::to("start a thread"))?;
+        }
+        Ok(core)
+    }
+
+    pub(super) fn servers(&self) -> usize {
+        self.shared.lanes.len()
+    }
+
+    pub(super) fn check_process(&self) -> Result<()> {
+        let why = "a forked child can't use its parent's client: let the child connect by itself";
+        if self.generation.is_inherited() {
+            Err(error::new(ErrorKind::Aborted, why))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Refuses a call on tables while the servers' shares don't fit together.
+    pub(super) fn check_accord(&self) -> Result<()> {
+        self.check_process()?;
+        let Some(discord) = lock(&self.shared.discord).clone() else { return Ok(()) };
+        // Another client may have loaded a checkpoint.
+        if super::joining::is_in_accord(self)? {
+            *lock(&self.shared.discord) = None;
+            return Ok(());
+        }
+        Err(discord)
+    }
+
+    pub(super) fn new_call(&self, subject: String, errands: Vec<Errand>) -> Call {
+        Call::new(&self.shared, subject, errands)
+    }
+
+    /// Waits while a lane has too many calls under way.
+    pub(super) fn submit(&self, call: Call) -> Result<Arc<Call>> {
+        self.check_process()?;
+        self.shared.fault().cloned().map_or(Ok(()), Err)?;
+        let lanes = Vec::from_iter(call.errands.iter().map(|it| &self.shared.lanes[it.server]));
+        lanes
+            .iter()
+            .try_for_each(|lane| self.poll_until(|| lane.wait_until(TICK, Queue::has_room)))?;
+        let call = Arc::new(call);
+        lanes.iter().enumerate().for_each(|(errand, lane)| lane.submit(&call, errand));
+        Ok(call)
+    }
+
+    /// Starts an edit, with a share for each server.
+    pub(super) fn edit(
+        &self,
+        subject: String,
+        table: &str,
+        dim: usize,
+        edit: Edit,
+        shares: Vec<Bulk>,
+    ) -> Result<Arc<Call>> {
+        self.check_accord()?;
+        let era = self.shared.era.load(Relaxed);
+        let mut edits = self.hold_edits()?;
+        let request = Request::Edit { table: table.into(), dim, edit, number: *edits + 1, era };
+        let errands = shares.into_iter().enumerate().map(|(at, it)| Errand::new(at, &request, it));
+        self.submit(self.new_call(subject, errands.collect())).inspect(|_| *edits += 1)
+    }
+
+    /// No other thread of this client starts an edit while the result lives.
+    pub(super) fn hold_edits(&self) -> Result<MutexGuard<'_, u64>> {
+        self.check_process()?;
+        let began_at = Instant::now();
+        loop {
+            match self.edits.try_lock() {
+                Ok(edits) => return Ok(edits),
+                Err(TryLockError::Poisoned(poisoned)) => return Ok(poisoned.into_inner()),
+                Err(TryLockError::WouldBlock) if began_at.elapsed() < TICK => thread::yield_now(),
+                Err(TryLockError::WouldBlock) => self.sleep(TICK / 10)?,
+            }
+        }
+    }
+
+    pub(super) fn ask(&self, subject: &str, errands: Vec<Errand>) -> Result<Vec<(Answer, Bulk)>> {
+        self.finish(&*self.submit(self.new_call(subject.into(), errands))?)
+    }
+
+    pub(super) fn ask_one(
+        &self,
+        subject: &str,
+        server: usize,
+        request: &Request,
+        bulk: Bulk,
+    ) -> Result<(Answer, Bulk)> {
+        self.ask(subject, vec![Errand::new(server, request, bulk)])?.pop().ok_or_else(unexpected)
+    }
+
+    pub(super) fn ask_all(&self, subject: &str, request: &Request) -> Result<Vec<Answer>> {
+        Ok(self.ask(subject, self.to_all(request))?.into_iter().map(|(answer, _)| answer).collect())
+    }
+
+    pub(super) fn to_all(&self, request: &Request) -> Vec<Errand> {
+        (0..self.servers()).map(|server| Errand::new(server, request, Bulk::default())).collect()
+    }
+
+    pub(super) fn finish(&self, call: &Call) -> Result<Vec<(Answer, Bulk)>> {
+        self.check_process()?;
+        self.poll_until(|| call.wait(TICK))?;
+        call.take_answers()
+    }
+
+    pub(super) fn wait_for(&self, call: &Call, limit: Duration) -> Result<bool> {
+        self.check_process()?;
+        let began_at = Instant::now();
+        let left = || limit.saturating_sub(began_at.elapsed());
+        self.poll_until(|| call.wait(TICK.min(left())) || left().is_zero())?;
+        Ok(call.wait(Duration::ZERO))
+    }
+
+    /// `has_ended` should take about a tick.
+    pub(super) fn poll_until(&self, mut has_ended: impl FnMut() -> bool) -> Result<()> {
+        while !has_ended() {
+            self.sleep(Duration::ZERO)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn sleep(&self, time: Duration) -> Result<()> {
+        thread::sleep(time);
+        match self.interrupt_check.as_ref().is_some_and(|is_interrupted| is_interrupted()) {
+            true => Err(error::new(ErrorKind::Aborted, "the wait was interrupted")),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn close(&self) -> Result<()> {
+        if self.check_process().is_err() {
+            return Ok(());
+        }
+        let left = self.leave();
+        self.abort();
+        left.and(lock(&self.shared.unseen).take().map_or(Ok(()), Err))
+    }
+
+    pub(super) fn abort(&self) {
+        if self.check_process().is_ok() {
+            self.shared.end(error::new(ErrorKind::Aborted, "the client is closed"));
+        }
+    }
+
+    fn leave(&self) -> Result<()> {
+        let (_edits, lanes) = (self.hold_edits()?, &self.shared.lanes);
+        lanes
+            .iter()
+            .try_for_each(|lane| self.poll_until(|| lane.wait_until(TICK, Queue::has_no_edits)))?;
+        if self.shared.fault().is_some() || self.shared.roster.get().is_none() {
+            return Ok(());
+        }
+        let is_awaited = self.is_awaited.load(Relaxed);
+        let mut errands = self.to_all(&Request::Leave);
+        errands.retain(|errand| is_awaited || lanes[errand.server].queue().is_connected());
+        let call = Arc::new(self.new_call("leaving".into(), errands));
+        (0..call.errands.len()).for_each(|at| lanes[call.errands[at].server].submit(&call, at));
+        let has_left =
+            self.wait_for(&call, if is_awaited { LEAVE_LIMIT } else { IDLE_LEAVE_LIMIT })?;
+        if is_awaited && !has_left {
+            raw::warn(
+                "a server could not be told that this worker leaves, and may take it for dead",
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        // An error has been logged.
+        if thread::panicking() { self.abort() } else { _ = self.close() }
+    }
+}
+
+pub(super) fn unexpected() -> Error {
+    error::new(ErrorKind::LinkFailed, "a server's answer does not fit the request")
+}

@@ -1,0 +1,271 @@
+//! What sparse and dense tables have in common.
+
+use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::Work;
+use super::call::{Call, Errand};
+use super::core::{Core, unexpected};
+use crate::error::require;
+use crate::frame::{BULK_BYTES_MAX, Bulk};
+use crate::progress::size;
+use crate::protocol::{Answer, Request, Status};
+use crate::state::Edit;
+use crate::{Definition, Mode, Result, batch, error, lock, name};
+
+/// How long the client that has made a table on the first server may take for the others.
+const MAKER_GRACE: Duration = Duration::from_secs(10);
+
+/// The most keys in one call.
+pub(super) const KEYS_MAX: usize = BULK_BYTES_MAX / 8;
+
+#[derive(Clone)]
+pub(super) struct Handle {
+    pub(super) core: Arc<Core>,
+    pub(super) name: String,
+    pub(super) definition: Definition,
+    pub(super) dim: usize,
+}
+
+impl Handle {
+    /// The first server decides between clients that race, and the winner's values go to all.
+    pub(super) fn declare(
+        core: &Arc<Core>,
+        name: &str,
+        definition: Definition,
+        shares: Vec<Bulk>,
+    ) -> Result<Handle> {
+        name::check("table", name)?;
+        definition.check()?;
+        check_size(&shares)?;
+        core.check_accord()?;
+        let subject = format!("declaring {name:?}");
+        let request = Request::Declare { table: name.into(), definition: definition.clone() };
+        let mut errands = Vec::from_iter(
+            shares.into_iter().enumerate().map(|(at, it)| Errand::new(at, &request, it)),
+        );
+        let others = errands.split_off(1);
+        let handle = Handle::new(core, name, definition);
+        let is_maker = matches!(
+            core.ask(&subject, errands)?[..],
+            [(Answer::Status(Status { is_new: true, .. }), _)]
+        );
+        if !is_maker && handle.definition.is_dense() {
+            handle.await_maker()?;
+        }
+        core.ask(&subject, others).map(|_| handle)
+    }
+
+    pub(super) fn open(core: &Arc<Core>, name: &str) -> Result<Handle> {
+        name::check("table", name)?;
+        let definition = inspect(core, name)?.swap_remove(0).header.definition;
+        definition.check()?;
+        Ok(Handle::new(core, name, definition))
+    }
+
+    pub(super) fn statuses(&self) -> Result<Vec<Status>> {
+        inspect(&self.core, &self.name)
+    }
+
+    pub(super) fn lr(&self) -> Result<f64> {
+        self.definition.optimizer.ok_or_else(|| self.no_optimizer())?;
+        Ok(self.statuses()?[0].header.lr)
+    }
+
+    pub(super) fn steps(&self) -> Result<u64> {
+        Ok(self.statuses()?.iter().map(|status| status.header.steps).max().unwrap_or(0))
+    }
+
+    pub(super) fn set_lr(&self, lr: f64) -> Result<()> {
+        self.definition.optimizer.ok_or_else(|| self.no_optimizer())?.check_lr(lr)?;
+        self.set("the rate", Edit::SetLr(lr))
+    }
+
+    pub(super) fn set_mode(&self, mode: Mode) -> Result<()> {
+        mode.check()?;
+        self.core.is_awaited.fetch_or(mode != Mode::Async, Relaxed);
+        self.set("the mode", Edit::SetMode(mode))
+    }
+
+    /// The result has the first `len` values of the rows.
+    pub(super) fn start_pull(
+        &self,
+        keys: &[u64],
+        makes_rows: bool,
+        len: usize,
+    ) -> Result<Work<Vec<f32>>> {
+        check_count(keys)?;
+        self.core.check_accord()?;
+        let (dim, servers) = (self.dim, self.core.servers());
+        let request = Request::Pull { table: self.name.clone(), dim, makes_rows };
+        let errands = match servers {
+            1 => vec![Errand::new(0, &request, Bulk::of_keys(keys.to_vec()))],
+            _ => spread(keys, servers, &request),
+        };
+        let mut call = self.core.new_call(format!("the pull from {:?}", self.name), errands);
+        let rows = bytemuck::allocation::try_zeroed_vec(keys.len() * dim).map_err(|()| {
+            error::system(format!(
+                "there is no memory for {} rows of {dim}: pull fewer at once",
+                keys.len()
+            ))
+        })?;
+        (call.rows, call.dim) = (Mutex::new(rows), dim);
+        let finish = move |call: &Call| {
+            let mut rows = std::mem::take(&mut *lock(&call.rows));
+            rows.truncate(len);
+            rows
+        };
+        Ok(Work {
+            core: Arc::clone(&self.core),
+            call: self.core.submit(call)?,
+            finish: Box::new(finish),
+        })
+    }
+
+    /// `locate` says where the gradient for a key and a column was in the caller's terms.
+    pub(super) fn start_push(
+        &self,
+        shares: Vec<Bulk>,
+        locate: impl Fn(u64, usize) -> String,
+    ) -> Result<Work<()>> {
+        for Bulk { words, floats } in &shares {
+            if let Some(at) = batch::first_not_finite(floats) {
+                return Err(error::argument(format!(
+                    "the gradient {} is {}, so no part of the push to {:?} was applied. Skip this \
+                     step, or scale the loss down",
+                    locate(words[at / self.dim], at % self.dim),
+                    floats[at],
+                    self.name
+                )));
+            }
+        }
+        self.start_edit("the push to", Edit::Push, shares)
+    }
+
+    pub(super) fn start_edit(
+        &self,
+        action: &str,
+        edit: Edit,
+        shares: Vec<Bulk>,
+    ) -> Result<Work<()>> {
+        check_size(&shares)?;
+        let subject = format!("{action} {:?}", self.name);
+        let call = self.core.edit(subject, &self.name, self.dim, edit, shares)?;
+        Ok(Work { core: Arc::clone(&self.core), call, finish: Box::new(|_| ()) })
+    }
+
+    fn new(core: &Arc<Core>, name: &str, definition: Definition) -> Handle {
+        core.is_awaited.fetch_or(definition.mode != Mode::Async, Relaxed);
+        Handle { core: Arc::clone(core), name: name.into(), dim: definition.dim(), definition }
+    }
+
+    fn set(&self, what: &str, edit: Edit) -> Result<()> {
+        let shares = vec![Bulk::default(); self.core.servers()];
+        self.start_edit(&format!("setting {what} of"), edit, shares)?.wait()
+    }
+
+    fn await_maker(&self) -> Result<()> {
+        let began_at = Instant::now();
+        while began_at.elapsed() < MAKER_GRACE
+            && !names_by_server(&self.core)?.iter().all(|names| names.contains(&self.name))
+        {
+            self.core.sleep(Duration::from_millis(5))?;
+        }
+        Ok(())
+    }
+
+    fn no_optimizer(&self) -> crate::Error {
+        error::argument(format!("{:?} has no optimizer, and so no learning rate", self.name))
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}, {:?}", self.name, self.definition)
+    }
+}
+
+pub(super) fn names_by_server(core: &Core) -> Result<Vec<Vec<String>>> {
+    core.check_accord()?;
+    let names = |answer| if let Answer::Tables(it) = answer { Ok(it) } else { Err(unexpected()) };
+    core.ask_all("listing the tables", &Request::List)?.into_iter().map(names).collect()
+}
+
+pub(super) fn check_count(keys: &[u64]) -> Result<()> {
+    require(keys.len() <= KEYS_MAX, || {
+        format!("a call takes at most {KEYS_MAX} keys, not {}: split it", keys.len())
+    })
+}
+
+fn inspect(core: &Core, name: &str) -> Result<Vec<Status>> {
+    core.check_accord()?;
+    let status = |answer| if let Answer::Status(it) = answer { Ok(it) } else { Err(unexpected()) };
+    let answers =
+        core.ask_all(&format!("opening {name:?}"), &Request::Inspect { table: name.into() })?;
+    answers.into_iter().map(status).collect()
+}
+
+/// A pull's errands, for the servers that have any of its keys.
+fn spread(keys: &[u64], servers: usize, request: &Request) -> Vec<Errand> {
+    let room = keys.len() / servers * 9 / 8;
+    let mut shares =
+        Vec::from_iter((0..servers).map(|_| (Vec::with_capacity(room), Vec::with_capacity(room))));
+    for (place, &key) in (0..).zip(keys) {
+        let (keys, places) = &mut shares[batch::server_of(key, servers)];
+        keys.push(key);
+        places.push(place);
+    }
+    let errand = |(server, (keys, places))| Errand {
+        places: Some(places),
+        ..Errand::new(server, request, Bulk::of_keys(keys))
+    };
+    shares.into_iter().enumerate().filter(|(_, (keys, _))| !keys.is_empty()).map(errand).collect()
+}
+
+fn check_size(shares: &[Bulk]) -> Result<()> {
+    let bytes = shares.iter().map(Bulk::bytes).max().unwrap_or(0);
+    require(bytes <= BULK_BYTES_MAX, || {
+        format!(
+            "a call carries at most 1 GiB to one server, not {}: split it, or use more servers",
+            size(bytes as u64)
+        )
+    })
+}
+
+/// The methods that both kinds of table have.
+macro_rules! common_methods {
+    () => {
+        /// Its name on the servers.
+        pub fn name(&self) -> &str {
+            &self.0.name
+        }
+
+        /// What it was declared as, when this handle was made.
+        pub fn definition(&self) -> &crate::Definition {
+            &self.0.definition
+        }
+
+        /// The learning rate now.
+        pub fn lr(&self) -> Result<f64> {
+            self.0.lr()
+        }
+
+        /// Changes the learning rate for all workers, from the next step on.
+        pub fn set_lr(&self, lr: f64) -> Result<()> {
+            self.0.set_lr(lr)
+        }
+
+        /// Changes the mode, as a job with another number of workers needs.
+        pub fn set_mode(&self, mode: crate::Mode) -> Result<()> {
+            self.0.set_mode(mode)
+        }
+
+        /// How many steps it has taken: one for each push, or for each round of pushes if in step.
+        pub fn steps(&self) -> Result<u64> {
+            self.0.steps()
+        }
+    };
+}
+pub(super) use common_methods;

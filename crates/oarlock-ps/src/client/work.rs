@@ -1,0 +1,41 @@
+//! The handle on a call that is under way.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Core;
+use super::call::Call;
+use crate::Result;
+
+/// A pull or a push that is under way. Dropping it cancels nothing. If a push then fails,
+/// [`Client::close`](crate::Client::close) returns its error.
+pub struct Work<T> {
+    pub(super) core: Arc<Core>,
+    pub(super) call: Arc<Call>,
+    pub(super) finish: Box<dyn FnOnce(&Call) -> T + Send + Sync>,
+}
+
+impl<T> Work<T> {
+    /// Waits for the call to end, and returns what it gave.
+    pub fn wait(self) -> Result<T> {
+        self.core.finish(&self.call)?;
+        Ok((self.finish)(&self.call))
+    }
+
+    /// Waits for at most `limit`, and returns whether the call has ended. Fails only if interrupted.
+    pub fn wait_for(&self, limit: Duration) -> Result<bool> {
+        self.core.wait_for(&self.call, limit)
+    }
+
+    /// Whether the call has ended, well or badly, so that `wait` returns at once.
+    pub fn is_done(&self) -> bool {
+        self.core.check_process().is_err() || self.call.wait(Duration::ZERO)
+    }
+}
+
+impl<T> fmt::Debug for Work<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Work").field("is_done", &self.is_done()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,155 @@
+//! The log: one file that holds every change to a server's state. `docs/formats.md` describes it.
+
+mod folder;
+mod replay;
+
+use std::fs::{self, File};
+use std::io::{self, IoSlice, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+
+pub(crate) use folder::{Folder, sync_folder};
+pub(crate) use replay::replay;
+
+use crate::frame::{self, Bulk, Sizes};
+use crate::state::Record;
+
+const MAGIC: &[u8; 12] = b"oarlock log\n";
+const VERSION: u32 = 1;
+const PREAMBLE_BYTES: usize = MAGIC.len() + size_of_val(&VERSION);
+
+/// Begins a record. It has a checksum of its own, or a damaged size would pass for a torn tail.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Prefix {
+    sizes: Sizes,
+    body_checksum: u32,
+    own_checksum: u32,
+}
+
+impl Prefix {
+    fn checksum(&self) -> u32 {
+        crc32fast::hash(&bytemuck::bytes_of(self)[..std::mem::offset_of!(Prefix, own_checksum)])
+    }
+}
+
+fn body_checksum(head: &[u8], bulk: &Bulk) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    [head].into_iter().chain(bulk.parts()).for_each(|part| hasher.update(part));
+    hasher.finalize()
+}
+
+/// A record, ready to be written.
+pub(crate) struct Entry<'a> {
+    prefix: Prefix,
+    head: Vec<u8>,
+    bulk: &'a Bulk,
+}
+
+impl Entry<'_> {
+    pub(crate) fn new<'a>(record: &Record, bulk: &'a Bulk) -> Entry<'a> {
+        let head = frame::encode(record);
+        let (sizes, body_checksum) = (Sizes::of(&head, bulk), body_checksum(&head, bulk));
+        let prefix = Prefix { sizes, body_checksum, own_checksum: 0 };
+        Entry { prefix: Prefix { own_checksum: prefix.checksum(), ..prefix }, head, bulk }
+    }
+}
+
+/// A log that is open for writing.
+pub(crate) struct Log {
+    /// Shared, so that it can be synced while others write.
+    pub(crate) file: Arc<File>,
+    /// Where the last whole record ends.
+    pub(crate) len: u64,
+    /// Whether a failed write has left bytes after `len`.
+    is_torn: bool,
+}
+
+impl Log {
+    /// Opens a log that has been replayed, and cuts off what follows `len`.
+    pub(crate) fn resume(path: &Path, len: u64) -> io::Result<Log> {
+        let file = File::options().append(true).open(path)?;
+        file.set_len(len)?;
+        Ok(Log { file: Arc::new(file), len, is_torn: false })
+    }
+
+    /// If this fails, the record is not in the log.
+    pub(crate) fn append(&mut self, entry: &Entry) -> io::Result<()> {
+        entry.prefix.sizes.check()?;
+        let [words, floats] = entry.bulk.parts();
+        self.write([bytemuck::bytes_of(&entry.prefix), &entry.head, words, floats])
+    }
+
+    fn write<const N: usize>(&mut self, parts: [&[u8]; N]) -> io::Result<()> {
+        self.cut_torn_bytes()?;
+        let mut left = &mut parts.map(IoSlice::new)[..];
+        while !left.is_empty() {
+            match (&*self.file).write_vectored(left) {
+                Ok(len @ 1..) => IoSlice::advance_slices(&mut left, len),
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                outcome => {
+                    self.is_torn = true;
+                    let _ = self.cut_torn_bytes();
+                    return Err(outcome.err().unwrap_or(io::ErrorKind::WriteZero.into()));
+                }
+            }
+        }
+        self.len += parts.iter().map(|part| part.len() as u64).sum::<u64>();
+        Ok(())
+    }
+
+    fn cut_torn_bytes(&mut self) -> io::Result<()> {
+        if self.is_torn {
+            self.file.set_len(self.len)?;
+            self.is_torn = false;
+        }
+        Ok(())
+    }
+}
+
+/// A log that is being made to replace the folder's. Dropping it deletes it.
+pub(crate) struct Draft {
+    pub(crate) log: Log,
+    path: Scrap,
+}
+
+/// A file that is deleted unless it is renamed.
+pub(crate) struct Scrap(Option<PathBuf>);
+
+impl Draft {
+    pub(crate) fn new(folder: &Folder, records: &[Record]) -> io::Result<Draft> {
+        File::create(folder.draft())?;
+        let path = Scrap::new(folder.draft());
+        let mut log = Log::resume(&folder.draft(), 0)?;
+        log.write([MAGIC, &VERSION.to_le_bytes()])?;
+        records.iter().try_for_each(|record| log.append(&Entry::new(record, Bulk::EMPTY)))?;
+        Ok(Draft { log, path })
+    }
+
+    /// If this fails, the old log is still in place. The folder must be synced afterwards.
+    pub(crate) fn install(self, folder: &Folder) -> io::Result<Log> {
+        self.log.file.sync_data()?;
+        self.path.rename(&folder.log())?;
+        Ok(self.log)
+    }
+}
+
+impl Scrap {
+    pub(crate) fn new(path: PathBuf) -> Scrap {
+        Scrap(Some(path))
+    }
+
+    pub(crate) fn rename(mut self, to: &Path) -> io::Result<()> {
+        self.0.iter().try_for_each(|path| fs::rename(path, to))?;
+        self.0 = None;
+        Ok(())
+    }
+}
+
+impl Drop for Scrap {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|path| _ = fs::remove_file(path));
+    }
+}

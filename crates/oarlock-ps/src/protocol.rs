@@ -1,0 +1,197 @@
+//! What a client and a server say to each other: the heads of their frames.
+//!
+//! After a `Hello` and its `Welcome`, the server takes requests in order, and ends each with a
+//! `Done`. A pull's rows come before that, in frames with no head.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use oarlock::raw::Failure;
+use oarlock_link::Credentials;
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::{Contents, Part};
+use crate::state::{Edit, Membership, Receipt};
+use crate::table::{Header, Section};
+use crate::{Definition, Transport};
+
+/// Raised whenever a client and a server of two releases could not work together.
+pub(crate) const VERSION: u32 = 1;
+
+pub(crate) fn credentials(secret: &str) -> Credentials {
+    Credentials::new(b"oarlock parameter server", secret.as_bytes())
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Hello {
+    pub(crate) client: u64,
+    pub(crate) worker: Option<usize>,
+    /// "host node1, pid 4711"
+    pub(crate) process: String,
+    /// Where the server stands in the client's list.
+    pub(crate) place: usize,
+    /// Empty until the client has joined. After that, a hello is a return.
+    pub(crate) roster: Vec<u64>,
+    /// How long a request may wait for other clients.
+    pub(crate) timeout: Duration,
+}
+
+/// The server's first words, before the hello. Every release can read their version.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Greeting {
+    pub(crate) version: u32,
+    pub(crate) transport: Transport,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Welcome {
+    pub(crate) store: u64,
+    pub(crate) membership: Membership,
+    /// The number of the client's last edit that was applied.
+    pub(crate) last_applied: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// Asks for the `Standing`.
+    Survey,
+    /// Says which servers the client uses, and may make the server one of them.
+    Join {
+        roster: Vec<u64>,
+        enlists: bool,
+    },
+    /// Answers `Reply::Era`.
+    Adopt {
+        era: u64,
+    },
+    Leave,
+
+    /// Asks for the `Tables`.
+    List,
+    /// Asks for the `Status`.
+    Inspect {
+        table: String,
+    },
+    /// Makes a table unless it exists, and asks for the `Status`. With keys and values, if dense.
+    Declare {
+        table: String,
+        definition: Definition,
+    },
+    /// With keys.
+    Pull {
+        table: String,
+        dim: usize,
+        makes_rows: bool,
+    },
+    /// Asks for a `Piece`.
+    Scan {
+        table: String,
+        dim: usize,
+        cursor: u64,
+    },
+    Edit {
+        table: String,
+        dim: usize,
+        edit: Edit,
+        number: u64,
+        era: u64,
+    },
+
+    /// Asks for the `Parts`.
+    Shelf,
+    /// Holds back edits for a save, and asks what they have `Reached`.
+    Pause,
+    /// Takes the edits up to the `cut`, writes a part, and resumes. With the bytes of `meta`.
+    Write {
+        part: Part,
+        cut: Vec<Receipt>,
+        meta_bytes: usize,
+    },
+    /// Deletes one save of a checkpoint, or all before it.
+    Delete {
+        checkpoint: String,
+        id: u64,
+        and_earlier: bool,
+    },
+    /// Asks for the `Contents`.
+    Describe {
+        part: Part,
+    },
+    /// Begins to write the log that a load will install.
+    Stage {
+        membership: Membership,
+        tables: BTreeMap<String, Header>,
+    },
+    /// Stages the server's own rows in the next piece of a part, and asks what it has `Fed`.
+    Feed {
+        part: Part,
+    },
+    /// With a piece that another server has fed.
+    Take {
+        table: String,
+        section: Section,
+    },
+    Install,
+    /// Gives up a save or a load.
+    Cancel,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Done(Result<Answer, Failure>),
+    /// The request is held up, by this.
+    Waiting(String),
+    Progress {
+        done_bytes: u64,
+        total_bytes: u64,
+    },
+    /// A checkpoint was loaded. This belongs to no request.
+    Era(u64),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Answer {
+    Nothing,
+    Standing(Standing),
+    Tables(Vec<String>),
+    Status(Status),
+    /// With keys and values.
+    Piece {
+        next: Option<u64>,
+    },
+    Parts(Vec<Part>),
+    Reached {
+        receipts: Vec<Receipt>,
+        tables: Vec<String>,
+    },
+    /// With the bytes of `meta`.
+    Contents {
+        contents: Contents,
+        rows_bytes: u64,
+    },
+    /// With the rows that belong to other servers. `None` at the end of the part.
+    Fed(Option<Fed>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Standing {
+    pub(crate) store: u64,
+    pub(crate) membership: Membership,
+    pub(crate) has_tables: bool,
+    /// A connected client that uses the server's roster.
+    pub(crate) user: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Status {
+    pub(crate) header: Header,
+    pub(crate) rows: u64,
+    pub(crate) is_new: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Fed {
+    pub(crate) table: String,
+    pub(crate) section: Section,
+    pub(crate) bytes: u64,
+}

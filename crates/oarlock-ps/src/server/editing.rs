@@ -1,0 +1,261 @@
+//! Changing tables, each edit exactly once.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use super::desk::{Desk, Offer};
+use super::session::{Look, Session};
+use super::store::Store;
+use super::workers::Worker;
+use crate::error::require;
+use crate::frame::Bulk;
+use crate::protocol::Status;
+use crate::state::{self, Edit, Receipt, Record, Seats};
+use crate::table::Header;
+use crate::{Definition, ErrorKind, Mode, Result, batch, error};
+
+/// A request for an edit.
+pub(super) struct Order {
+    pub(super) table: String,
+    pub(super) dim: usize,
+    pub(super) edit: Edit,
+    pub(super) number: u64,
+    pub(super) era: u64,
+}
+
+/// An edit that waits for its turn.
+struct Attempt<'a> {
+    store: &'a Store,
+    order: &'a Order,
+    receipt: Receipt,
+    worker: Worker,
+    roster: Vec<u64>,
+    /// Until it has been offered.
+    bulk: &'a mut Bulk,
+    /// The outcome of its step, once it has been offered.
+    offered: Option<Arc<OnceLock<Result<()>>>>,
+}
+
+impl Session<'_> {
+    pub(super) fn declare(
+        &mut self,
+        table: String,
+        definition: Definition,
+        bulk: &Bulk,
+    ) -> Result<Status> {
+        let (store, mut desk) = (self.store, self.await_turn()?);
+        self.check_roster(&store.read().membership)?;
+        let existing = store.read().tables.get(&table).map(|it| it.header.definition.clone());
+        match &existing {
+            None => {
+                let header = Header::new(definition);
+                store.commit(&mut desk, Record::Define { table: table.clone(), header }, bulk)?
+            }
+            Some(existing) if *existing == definition => {}
+            Some(existing) => {
+                return Err(error::mismatch(format!(
+                    "the table exists, and {}. Give all clients the same definition, open it by \
+                     its name alone, or drop it",
+                    existing.differences(&definition).join("; ")
+                )));
+            }
+        }
+        Worker::of(&self.hello).announce(store, &mut desk, &table)?;
+        self.inspect(&table, existing.is_none())
+    }
+
+    pub(super) fn edit(&mut self, order: Order, bulk: &mut Bulk) -> Result<()> {
+        let (store, rows) = (self.store, bulk.words.len() as u64);
+        let receipt = Receipt { client: self.hello.client, number: order.number };
+        let (worker, roster) = (Worker::of(&self.hello), self.hello.roster.clone());
+        let is_finite = order.edit != Edit::Push || batch::first_not_finite(&bulk.floats).is_none();
+        let mut attempt =
+            Attempt { store, order: &order, receipt, worker, roster, bulk, offered: None };
+        let outcome = require(is_finite, || "the gradients hold NaN or infinity".into())
+            .and_then(|()| self.wait_until(|desk| attempt.advance(desk)));
+        let (mut desk, outcome) = match outcome {
+            Ok((desk, ())) => (desk, Ok(())),
+            Err(error) => {
+                let mut desk = store.desk();
+                let outcome = attempt.withdraw(&mut desk).unwrap_or(Err(error));
+                (desk, outcome)
+            }
+        };
+        self.presence(&mut desk).into_iter().for_each(|presence| presence.handled = order.number);
+        if order.edit == Edit::Push && outcome.is_ok() {
+            store.counters.pushed_rows.fetch_add(rows, Relaxed);
+        }
+        outcome
+    }
+}
+
+impl Attempt<'_> {
+    fn advance(&mut self, desk: &mut Desk) -> Result<Look<()>> {
+        if let Some(outcome) = self.offered.as_deref().and_then(OnceLock::get) {
+            return outcome.clone().map(Look::Ready);
+        }
+        let Some(mode) = self.check()? else { return Ok(Look::Ready(())) };
+        let Order { table, edit, .. } = self.order;
+        if *edit != Edit::Push || mode == Mode::Async {
+            return self.commit_alone(desk, Seats::new());
+        } else if !desk.admits(&[]) {
+            return Ok(Look::saving());
+        }
+        let number = match self.worker.sit(self.store, desk, table, mode)? {
+            Look::Ready(number) => number,
+            Look::Blocked(awaited, workers) => return Ok(Look::Blocked(awaited, workers)),
+        };
+        match mode {
+            Mode::Stale { workers, steps } => self.advance_stale(desk, number, workers, steps),
+            _ => self.advance_in_step(desk, number, mode.workers().unwrap_or(1)),
+        }
+    }
+
+    /// Returns the table's mode, or `None` if the edit has been applied before.
+    fn check(&self) -> Result<Option<Mode>> {
+        let state = self.store.read();
+        match state.ledger.outcome(self.receipt) {
+            Some(true) => return Ok(None),
+            Some(false) => {
+                return Err(error::system(
+                    "it refused this, and the reason was lost with the connection",
+                ));
+            }
+            None => {}
+        }
+        if (self.order.era, &self.roster) != (state.membership.era, &state.membership.roster) {
+            let why = "a checkpoint was loaded after this call began. Go on from that checkpoint";
+            return Err(error::new(ErrorKind::Aborted, why));
+        }
+        // A table that was cut short in the making is not on all servers.
+        if self.order.edit == Edit::Drop && !state.tables.contains_key(&self.order.table) {
+            return Ok(Some(Mode::Async));
+        }
+        let table = state.table(&self.order.table)?;
+        if table.dim() != self.order.dim && self.order.edit != Edit::Drop {
+            return Err(super::reading::replaced(table, self.order.dim));
+        }
+        let widths = state::check_edit(table, self.order.edit)?;
+        if self.offered.is_none() {
+            state::check_bulk(self.bulk, widths)?;
+        }
+        Ok(Some(table.header.definition.mode))
+    }
+
+    fn commit_alone(&mut self, desk: &mut Desk, seats: Seats) -> Result<Look<()>> {
+        if !desk.admits(&[self.receipt]) {
+            return Ok(Look::saving());
+        }
+        // The table's mode may have changed since the offer.
+        self.withdraw(desk);
+        let (table, edit) = (self.order.table.clone(), self.order.edit);
+        let record = Record::Edit { table, edit, receipts: vec![self.receipt], seats };
+        self.store.commit(desk, record, self.bulk).map(Look::Ready)
+    }
+
+    fn advance_stale(
+        &mut self,
+        desk: &mut Desk,
+        number: usize,
+        workers: usize,
+        steps: u64,
+    ) -> Result<Look<()>> {
+        let state = self.store.read();
+        let seats = state.seats(&self.order.table);
+        let mut seat = seats[&number].clone();
+        let is_behind = |other: &usize| match seats.get(other) {
+            Some(other) => !other.has_left && seat.clock.saturating_sub(other.clock) >= steps,
+            None => seat.clock >= steps,
+        };
+        let behind = Vec::from_iter((0..workers).filter(is_behind));
+        if !behind.is_empty() {
+            return self.worker.await_others(self.store, desk, seats, behind);
+        }
+        drop(state);
+        seat.clock = seat.clock.saturating_add(1);
+        self.commit_alone(desk, Seats::from([(number, seat)]))
+    }
+
+    fn advance_in_step(
+        &mut self,
+        desk: &mut Desk,
+        number: usize,
+        workers: usize,
+    ) -> Result<Look<()>> {
+        let table = &self.order.table;
+        let is_ours = |offer: &Offer| self.is_offered_as(offer);
+        if !desk.offers.get(table).and_then(|offers| offers.get(&number)).is_some_and(is_ours) {
+            self.withdraw(desk);
+            state::check_bulk(self.bulk, (1, self.order.dim))?;
+            let offers = desk.offers.entry(table.clone()).or_default();
+            if offers.contains_key(&number) {
+                return Ok(Look::Blocked(
+                    "this worker's earlier connection to end".into(),
+                    Vec::new(),
+                ));
+            }
+            let (bulk, outcome) =
+                (std::mem::take(self.bulk), Arc::clone(self.offered.insert(Arc::default())));
+            offers.insert(
+                number,
+                Offer {
+                    receipt: self.receipt,
+                    era: self.order.era,
+                    dim: self.order.dim,
+                    bulk,
+                    outcome,
+                },
+            );
+        }
+        let state = self.store.read();
+        let (seats, offers) = (state.seats(table), &desk.offers[table]);
+        // An offer from before a load, or a drop, is about to be withdrawn.
+        let is_current = |offer: &Offer| (offer.era, offer.dim) == (self.order.era, self.order.dim);
+        let is_awaited = |worker: &usize| match offers.get(worker) {
+            Some(offer) => !is_current(offer),
+            None => seats.get(worker).is_none_or(|seat| !seat.has_left),
+        };
+        let awaited = Vec::from_iter((0..workers).filter(is_awaited));
+        let receipts = Vec::from_iter(offers.range(..workers).map(|(_, offer)| offer.receipt));
+        if !awaited.is_empty() {
+            return self.worker.await_others(self.store, desk, seats, awaited);
+        } else if !desk.admits(&receipts) {
+            return Ok(Look::saving());
+        }
+        drop(state);
+        let offers = desk.offers.get_mut(table).map(|all| all.extract_if(..workers, |_, _| true));
+        let offers = Vec::from_iter(offers.into_iter().flatten().map(|(_, offer)| offer));
+        let record =
+            Record::Edit { table: table.clone(), edit: Edit::Push, receipts, seats: Seats::new() };
+        let outcome = match &offers[..] {
+            [only] => self.store.commit(desk, record, &only.bulk),
+            _ => self.store.commit(desk, record, &mean(&offers, self.order.dim)),
+        };
+        offers.iter().for_each(|offer| _ = offer.outcome.set(outcome.clone()));
+        self.store.notify();
+        outcome.map(Look::Ready)
+    }
+
+    /// Takes back the offer, if there is one. Returns its outcome if it is too late for that.
+    fn withdraw(&mut self, desk: &mut Desk) -> Option<Result<()>> {
+        let offers = desk.offers.get_mut(&self.order.table).into_iter();
+        for (_, offer) in
+            Vec::from_iter(offers.flat_map(|it| it.extract_if(.., |_, it| self.is_offered_as(it))))
+        {
+            *self.bulk = offer.bulk;
+        }
+        self.offered.take()?.get().cloned()
+    }
+
+    fn is_offered_as(&self, offer: &Offer) -> bool {
+        self.offered.as_ref().is_some_and(|ours| Arc::ptr_eq(ours, &offer.outcome))
+    }
+}
+
+/// In the order of the workers, so that a rerun gives the same bits.
+fn mean(offers: &[Offer], dim: usize) -> Bulk {
+    let parts = Vec::from_iter(offers.iter().map(|it| (&it.bulk.words[..], &it.bulk.floats[..])));
+    let mut mean = batch::sum(&parts, dim, 1).remove(0);
+    mean.floats.iter_mut().for_each(|sum| *sum /= offers.len() as f32);
+    mean
+}

@@ -1,0 +1,134 @@
+//! A server's side of a load.
+//!
+//! The checkpoint's rows are *staged* in a new log, and nothing changes until all have been checked.
+//! A server reads the parts in its folder, and gives the client the rows that are for other servers.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::desk::Desk;
+use super::session::{Look, Session};
+use crate::checkpoint::{Part, Reader};
+use crate::frame::Bulk;
+use crate::log::{Draft, Entry};
+use crate::protocol::{Answer, Fed};
+use crate::state::{Membership, Record, State};
+use crate::table::{Crew, Header, Section};
+use crate::{ErrorKind, Result, batch, error};
+
+/// How long a load waits for the other clients to hear of it. One that is stopped may be later, and
+/// has a push refused that it need not have.
+const ADOPTION_LIMIT: Duration = Duration::from_secs(2);
+
+pub(super) struct Load {
+    draft: Draft,
+    /// The new state without its rows, against which those are checked.
+    outline: State,
+    /// The memory that the staged rows will take.
+    bytes: u64,
+    reading: Option<(Part, Reader)>,
+}
+
+impl Session<'_> {
+    pub(super) fn describe(&self, part: &Part, reply: &mut Bulk) -> Result<Answer> {
+        let reader = Reader::open(&self.store.folder()?.checkpoints(), part)?;
+        if part.index == 0 {
+            *reply = Bulk::of_bytes(&reader.meta);
+        }
+        Ok(Answer::Contents { rows_bytes: reader.rows_bytes(), contents: reader.contents })
+    }
+
+    pub(super) fn stage(
+        &mut self,
+        membership: Membership,
+        tables: BTreeMap<String, Header>,
+    ) -> Result<()> {
+        self.cancel();
+        let (store, folder) = (self.store, self.store.folder()?);
+        let other_load = || Look::Blocked("another client's load".into(), Vec::new());
+        let (mut desk, ()) = self
+            .wait_until(|desk| Ok(if desk.is_loading { other_load() } else { Look::Ready(()) }))?;
+        let state = store.read();
+        let define = |(table, mut header): (String, Header)| {
+            // The mode describes the job that loads, not the one that saved.
+            let existing = state.tables.get(&table).map(|it| it.header.definition.mode);
+            header.definition.mode = existing.unwrap_or(header.definition.mode);
+            Record::Define { table, header }
+        };
+        let mut outline = State::default();
+        for record in [state.identity(membership)].into_iter().chain(tables.into_iter().map(define))
+        {
+            outline.check(&record, Bulk::EMPTY)?;
+            outline
+                .apply(record, Bulk::EMPTY, &Crew::default())
+                .map_err(error::to("find memory"))?;
+        }
+        desk.compaction = None;
+        let draft = Draft::new(folder, &outline.outline()).map_err(|it| store.unwritten(it))?;
+        (desk.is_loading, self.load) =
+            (true, Some(Load { draft, outline, bytes: 0, reading: None }));
+        Ok(())
+    }
+
+    pub(super) fn feed(&mut self, part: Part, reply: &mut Bulk) -> Result<Option<Fed>> {
+        let (shelf, place) = (self.store.folder()?.checkpoints(), self.hello.place);
+        let load = self.load()?;
+        let mut reader = match load.reading.take() {
+            Some((current, reader)) if current == part => reader,
+            _ => Reader::open(&shelf, &part)?,
+        };
+        let Some((table, section, piece)) = reader.next()? else { return Ok(None) };
+        load.reading = Some((part, reader));
+        let record = Record::Restore { table: table.clone(), section };
+        load.outline.check(&record, &piece)?;
+        let (dim, bytes) =
+            (load.outline.table(&table)?.header.widths(section).0, piece.bytes() as u64);
+        let servers = load.outline.membership.roster.len();
+        let is_foreign = |key| usize::from(batch::server_of(key, servers) != place);
+        let mut shares = batch::split_piece(piece, dim, 2, is_foreign);
+        *reply = shares.remove(1);
+        self.take(table.clone(), section, &shares[0])?;
+        Ok(Some(Fed { table, section, bytes }))
+    }
+
+    pub(super) fn take(&mut self, table: String, section: Section, piece: &Bulk) -> Result<()> {
+        let (store, load) = (self.store, self.load()?);
+        load.bytes += load.outline.table(&table)?.header.bytes_for(section, piece.words.len() / 2);
+        let record = Record::Restore { table, section };
+        load.outline.check(&record, piece)?;
+        store.check_room(load.bytes)?;
+        load.draft.log.append(&Entry::new(&record, piece)).map_err(|it| store.unwritten(it))
+    }
+
+    pub(super) fn install(&mut self) -> Result<()> {
+        let store = self.store;
+        self.load()?.draft.log.file.sync_data().map_err(|it| store.unwritten(it))?;
+        let mut desk = self.await_turn()?;
+        let Some(Load { mut draft, outline, .. }) = self.load.take() else { return Ok(()) };
+        desk.is_loading = false;
+        // Edits have been applied since the staging began, and may yet be sent again.
+        let identity = store.read().identity(outline.membership.clone());
+        draft.log.append(&Entry::new(&identity, Bulk::EMPTY)).map_err(|it| store.unwritten(it))?;
+        store.install(&mut desk, draft)?;
+        store.replay(&mut desk, &mut |done, total| _ = self.report_progress(done, total))?;
+        drop(desk);
+
+        let (client, era, began_at) = (self.hello.client, outline.membership.era, Instant::now());
+        let look = |desk: &mut Desk| {
+            let is_known = desk.clients.iter().all(|(id, it)| it.era == era || *id == client);
+            Ok(match is_known || began_at.elapsed() >= ADOPTION_LIMIT {
+                true => Look::Ready(()),
+                false => Look::Blocked("the other clients to hear of the load".into(), Vec::new()),
+            })
+        };
+        // The load is done, even if this wait runs out.
+        let _ = self.wait_until(look);
+        Ok(())
+    }
+
+    fn load(&mut self) -> Result<&mut Load> {
+        self.load
+            .as_mut()
+            .ok_or_else(|| error::new(ErrorKind::LinkFailed, "the connection was lost"))
+    }
+}

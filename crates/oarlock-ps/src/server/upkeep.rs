@@ -1,0 +1,133 @@
+//! Syncing and compacting the log, in the background.
+//!
+//! A compaction copies the rows into a draft, piece by piece, while every new record goes to both
+//! files. In the draft a record may so meet a row that has not been copied yet, and leave wrong
+//! values in it. The row's piece comes later, and overwrites them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use oarlock::raw;
+
+use super::store::Store;
+use crate::log::{Draft, Entry};
+use crate::state::Record;
+use crate::table::Section;
+use crate::{Result, error};
+
+const TICK: Duration = Duration::from_millis(20);
+const RETRY_DELAY: Duration = Duration::from_secs(30);
+
+/// Changes wait while the end of a draft is synced, so the rest is synced before, up to this often.
+const EARLY_SYNCS_MAX: usize = 4;
+const UNSYNCED_BYTES_MAX: u64 = 8 << 20;
+
+pub(super) fn sync_every(store: &Store, period: Duration) {
+    let mut synced = None;
+    while sleep(store, period) {
+        let Some((file, len)) = store.desk().log.as_ref().map(|it| (Arc::clone(&it.file), it.len))
+        else {
+            return;
+        };
+        let now = Some((Arc::as_ptr(&file), len));
+        if std::mem::replace(&mut synced, now) != now {
+            let _ = store.or_fail(file.sync_data());
+        }
+    }
+}
+
+pub(super) fn compact_when_due(store: &Store) {
+    // With many tables or clients, this may be more than the rows.
+    let mut outline_bytes = 0;
+    while sleep(store, TICK) {
+        let len = store.desk().log.as_ref().map_or(0, |log| log.len);
+        let is_short = len <= store.options.compact_after_bytes;
+        if is_short || len <= 2 * (outline_bytes + store.read().exported_bytes()) {
+            continue;
+        }
+        let outcome = compact(store);
+        let is_loading = {
+            let mut desk = store.desk();
+            desk.compaction = None;
+            desk.is_loading
+        };
+        match outcome {
+            Ok(bytes) => outline_bytes = bytes,
+            Err(_) if is_loading || store.is_stopping() => {}
+            Err(why) => {
+                raw::warn(format_args!(
+                    "the log could not be compacted, and goes on growing: {why}"
+                ));
+                sleep(store, RETRY_DELAY);
+            }
+        }
+    }
+}
+
+/// Returns the bytes of the new log that are neither rows nor later changes.
+fn compact(store: &Store) -> Result<u64> {
+    let (tables, outline_bytes) = begin(store)?;
+    for (table, section) in tables.iter().flat_map(|table| Section::ALL.map(|it| (table, it))) {
+        let mut cursor = Some(0);
+        while let Some(from) = cursor {
+            cursor = copy_piece(store, table, section, from)?;
+            // The lock is not fair, and changes may be waiting for it.
+            thread::yield_now();
+        }
+    }
+    let mut synced_bytes = 0;
+    for _ in 0..EARLY_SYNCS_MAX {
+        let draft =
+            store.desk().compaction.as_ref().map(|it| (Arc::clone(&it.log.file), it.log.len));
+        let (file, len) = draft.ok_or_else(abandoned)?;
+        if len - std::mem::replace(&mut synced_bytes, len) <= UNSYNCED_BYTES_MAX {
+            break;
+        }
+        file.sync_data().map_err(error::to("sync the new log"))?;
+    }
+    let mut desk = store.desk();
+    let draft = desk.compaction.take().ok_or_else(abandoned)?;
+    let old = store.install(&mut desk, draft)?;
+    drop(desk);
+    drop(old);
+    store.counters.compactions.fetch_add(1, Relaxed);
+    Ok(outline_bytes)
+}
+
+fn begin(store: &Store) -> Result<(Vec<String>, u64)> {
+    let mut desk = store.desk();
+    if desk.is_loading {
+        return Err(abandoned());
+    }
+    let state = store.read();
+    let draft =
+        Draft::new(store.folder()?, &state.outline()).map_err(error::to("begin a new log"))?;
+    Ok((state.tables.keys().cloned().collect(), desk.compaction.insert(draft).log.len))
+}
+
+fn copy_piece(store: &Store, name: &str, section: Section, cursor: u64) -> Result<Option<u64>> {
+    let mut desk = store.desk();
+    let draft = desk.compaction.as_mut().filter(|_| !store.is_stopping()).ok_or_else(abandoned)?;
+    let piece = store.read().tables.get(name).map(|table| table.export(section, cursor));
+    let Some((piece, next)) = piece else { return Ok(None) };
+    if !piece.words.is_empty() {
+        let record = Record::Restore { table: name.into(), section };
+        draft.log.append(&Entry::new(&record, &piece)).map_err(error::to("write the new log"))?;
+    }
+    Ok(next)
+}
+
+fn abandoned() -> crate::Error {
+    error::system("its disk has no room for a second copy of the tables")
+}
+
+/// Returns false if the store stops meanwhile.
+fn sleep(store: &Store, time: Duration) -> bool {
+    let began_at = Instant::now();
+    while !store.is_stopping() && began_at.elapsed() < time {
+        thread::sleep(TICK.min(time));
+    }
+    !store.is_stopping()
+}

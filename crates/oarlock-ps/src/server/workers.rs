@@ -1,0 +1,176 @@
+//! Who a table's workers are, and which of them are late or lost.
+
+use std::time::{Duration, Instant};
+
+use oarlock::raw::words;
+
+use super::desk::Desk;
+use super::session::{Look, Session};
+use super::store::Store;
+use crate::frame::Bulk;
+use crate::protocol::Hello;
+use crate::state::{Record, Seat, Seats};
+use crate::{ErrorKind, Mode, Result, error};
+
+/// How long a client whose connection has ended may take to make another.
+const REDIAL_GRACE: Duration = Duration::from_secs(2);
+
+/// The same, for all clients of a server that has just started.
+const RESTART_GRACE: Duration = Duration::from_secs(15);
+
+/// A client, as it asks for a seat.
+pub(super) struct Worker {
+    client: u64,
+    number: Option<usize>,
+    process: String,
+    asked_at: Instant,
+}
+
+impl Worker {
+    pub(super) fn of(hello: &Hello) -> Worker {
+        let Hello { client, worker: number, process, .. } = hello.clone();
+        Worker { client, number, process, asked_at: Instant::now() }
+    }
+
+    /// Seats a worker that has declared a table, if its seat is free. It is then waited for, and
+    /// can leave or die, even before its first push.
+    pub(super) fn announce(&self, store: &Store, desk: &mut Desk, table: &str) -> Result<()> {
+        let state = store.read();
+        let workers = state.table(table)?.header.definition.mode.workers().unwrap_or(0);
+        let is_free =
+            |number: &usize| state.seats(table).get(number).is_none_or(|it| is_free(desk, it));
+        let number = self.number.filter(|&number| number < workers).filter(is_free);
+        drop(state);
+        number.map_or(Ok(()), |number| self.take_seat(store, desk, table, number))
+    }
+
+    /// Seats a worker that pushes, and returns its number.
+    pub(super) fn sit(
+        &self,
+        store: &Store,
+        desk: &mut Desk,
+        table: &str,
+        mode: Mode,
+    ) -> Result<Look<usize>> {
+        let (state, workers) = (store.read(), mode.workers().unwrap_or(1));
+        let seats = state.seats(table);
+        let is_ours = |seat: &Seat| seat.client == self.client && !seat.has_left;
+        // A worker with no number takes the highest that is free, so as to displace none with one.
+        let any = || {
+            let highest =
+                |test: &dyn Fn(Option<&Seat>) -> bool| (0..workers).rfind(|it| test(seats.get(it)));
+            highest(&|seat| seat.is_some_and(is_ours))
+                .or_else(|| highest(&|seat| seat.is_none()))
+                .or_else(|| highest(&|seat| seat.is_some_and(|seat| is_free(desk, seat))))
+                .unwrap_or(0)
+        };
+        let number = self.number.unwrap_or_else(any);
+        error::require(number < workers, || {
+            format!(
+                "this is worker {number}, but the table has {workers}, from 0: connect with `worker` set"
+            )
+        })?;
+        let holder = seats.get(&number).cloned();
+        drop(state);
+        let has_pushed = |seat: &Seat| {
+            desk.clients.get(&seat.client).is_some_and(|it| it.pushed.contains(table))
+        };
+        match holder {
+            Some(seat) if is_ours(&seat) => {}
+            Some(seat) if !seat.has_left && has_pushed(&seat) => {
+                return self.await_seat(store, number, &seat);
+            }
+            _ => self.take_seat(store, desk, table, number)?,
+        }
+        if let Some(presence) =
+            desk.clients.get_mut(&self.client).filter(|it| !it.pushed.contains(table))
+        {
+            presence.pushed.insert(table.into());
+        }
+        Ok(Look::Ready(number))
+    }
+
+    /// Fails if any of the `awaited` workers was lost while this client was connected.
+    pub(super) fn await_others<T>(
+        &self,
+        store: &Store,
+        desk: &Desk,
+        seats: &Seats,
+        awaited: Vec<usize>,
+    ) -> Result<Look<T>> {
+        let since = desk.clients.get(&self.client).map_or(store.started_at, |it| it.since);
+        let is_lost = |number: &usize| {
+            let Some(seat) = seats.get(number) else { return false };
+            let (lost_at, grace) = match desk.lost.get(&seat.client) {
+                Some(&lost_at) => (lost_at, REDIAL_GRACE),
+                None => (store.started_at, RESTART_GRACE),
+            };
+            let is_it =
+                |hello: &Hello| hello.client == seat.client || hello.worker == Some(*number);
+            since <= lost_at
+                && lost_at.elapsed() >= grace
+                && !desk.clients.values().any(|it| is_it(&it.hello))
+        };
+        let name = |number| match seats.get(&number) {
+            Some(seat) => format!("worker {number} ({})", seat.process),
+            None => format!("worker {number} (not seen yet)"),
+        };
+        let name_all = |numbers| words::name_all(numbers, name).replace(" and rank", " and worker");
+        let lost = Vec::from_iter(awaited.iter().copied().filter(is_lost));
+        if lost.is_empty() {
+            return Ok(Look::Blocked(name_all(&awaited), awaited));
+        }
+        let why = format!(
+            "{} died, or lost its connection. Start it again with the same `worker` and repeat \
+             this push, or resume the job from a checkpoint",
+            name_all(&lost)
+        );
+        Err(error::blaming(ErrorKind::PeerLost, lost, why))
+    }
+
+    /// The holder's host may be gone, which takes the peer timeout to show.
+    fn await_seat<T>(&self, store: &Store, number: usize, holder: &Seat) -> Result<Look<T>> {
+        let holder = format!("worker {number} ({})", holder.process);
+        if self.asked_at.elapsed() <= store.service.probing().timeout + REDIAL_GRACE {
+            return Ok(Look::Blocked(format!("another {holder} to end"), vec![number]));
+        }
+        let why = format!(
+            "another client is {holder}. Give each worker its own `worker`, and the mode their count"
+        );
+        Err(error::blaming(ErrorKind::Mismatch, vec![number], why))
+    }
+
+    /// A worker that comes back does not hold the others to the clock with which it left.
+    fn take_seat(&self, store: &Store, desk: &mut Desk, table: &str, number: usize) -> Result<()> {
+        let state = store.read();
+        let seats = state.seats(table);
+        let slowest = seats.values().filter(|seat| !seat.has_left).map(|seat| seat.clock).min();
+        let clock = seats.get(&number).map_or(0, |seat| seat.clock.max(slowest.unwrap_or(0)));
+        drop(state);
+        let seat =
+            Seat { client: self.client, process: self.process.clone(), clock, has_left: false };
+        let record = Record::Seat { table: table.into(), seats: Seats::from([(number, seat)]) };
+        store.commit(desk, record, Bulk::EMPTY)
+    }
+}
+
+fn is_free(desk: &Desk, seat: &Seat) -> bool {
+    seat.has_left || !desk.clients.contains_key(&seat.client)
+}
+
+impl Session<'_> {
+    pub(super) fn vacate_seats(&self, desk: &mut Desk) -> Result<()> {
+        let state = self.store.read();
+        let vacate = |table: &String| {
+            let ours =
+                state.seats(table).iter().filter(|(_, seat)| seat.client == self.hello.client);
+            let seats: Seats = ours
+                .map(|(number, seat)| (*number, Seat { has_left: true, ..seat.clone() }))
+                .collect();
+            (!seats.is_empty()).then(|| Record::Seat { table: table.clone(), seats })
+        };
+        let records = Vec::from_iter(state.tables.keys().filter_map(vacate));
+        drop(state);
+        records.into_iter().try_for_each(|record| self.store.commit(desk, record, Bulk::EMPTY))
+    }
+}

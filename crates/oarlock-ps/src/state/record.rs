@@ -1,0 +1,99 @@
+//! The changes to a server's state. As JSON they are the heads of the log's records, and so a stored
+//! format: see `docs/formats.md`.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Ledger;
+use crate::Mode;
+use crate::table::{Header, Section};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Record {
+    /// Begins a log, and ends a load.
+    Identity {
+        store: u64,
+        membership: Membership,
+        ledger: Ledger,
+    },
+    Enlist(Membership),
+    /// With keys and their first values, for a dense table.
+    Define {
+        table: String,
+        header: Header,
+    },
+    /// `seats` are those that have changed.
+    Edit {
+        table: String,
+        edit: Edit,
+        receipts: Vec<Receipt>,
+        seats: Seats,
+    },
+    /// With the keys that a pull did not find.
+    Make {
+        table: String,
+    },
+    /// With an exported piece.
+    Restore {
+        table: String,
+        section: Section,
+    },
+    Seat {
+        table: String,
+        seats: Seats,
+    },
+    /// A client has left, and will send nothing again.
+    Forget {
+        client: u64,
+    },
+    /// Ends the log of a server that stopped, so that damage to the record before is not taken for
+    /// a torn write.
+    Stop,
+}
+
+/// A change that a client sends to all servers under one number, and that each applies once.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Edit {
+    /// With keys and gradients.
+    Push,
+    /// With keys and values.
+    Assign,
+    /// With keys.
+    Remove,
+    SetLr(f64),
+    SetMode(Mode),
+    Drop,
+}
+
+/// Which servers share the tables.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Membership {
+    /// Their stores, in order. Empty until a client has come.
+    pub(crate) roster: Vec<u64>,
+    /// Each load begins a new one.
+    pub(crate) era: u64,
+}
+
+/// Names an edit. A client counts from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Receipt {
+    pub(crate) client: u64,
+    pub(crate) number: u64,
+}
+
+/// By worker.
+pub(crate) type Seats = BTreeMap<usize, Seat>;
+
+/// A worker's place at a table that waits for its workers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Seat {
+    pub(crate) client: u64,
+    /// "host node1, pid 4711"
+    pub(crate) process: String,
+    /// Its pushes so far, in the mode `Stale`.
+    pub(crate) clock: u64,
+    pub(crate) has_left: bool,
+}

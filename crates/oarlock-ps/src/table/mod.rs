@@ -1,0 +1,266 @@
+//! One server's share of a table. Every change is a pure function of the table and its arguments.
+
+mod crew;
+mod index;
+mod rows;
+mod slab;
+mod update;
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use crew::Crew;
+use index::{ABSENT, AHEAD};
+use rows::Rows;
+use update::Step;
+
+use crate::frame::Bulk;
+use crate::{Definition, Optimizer, Result};
+
+/// What a table is besides its rows.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Header {
+    pub(crate) definition: Definition,
+    pub(crate) lr: f64,
+    pub(crate) steps: u64,
+}
+
+/// A table's two sets of keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Section {
+    /// Those that have yet to be admitted. Each has one value: the count of its pushes.
+    Candidates,
+    Rows,
+}
+
+impl Section {
+    /// A compaction relies on this order: a restored row displaces its candidate.
+    pub(crate) const ALL: [Section; 2] = [Section::Candidates, Section::Rows];
+}
+
+impl Header {
+    pub(crate) fn new(definition: Definition) -> Header {
+        Header { lr: definition.optimizer.map_or(0.0, Optimizer::lr), definition, steps: 0 }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.definition.check()?;
+        self.definition.optimizer.map_or(Ok(()), |optimizer| optimizer.check_lr(self.lr))
+    }
+
+    /// The memory that `count` rows of a section take.
+    pub(crate) fn bytes_for(&self, section: Section, count: usize) -> u64 {
+        let (dim, state_width) = self.widths(section);
+        (count as u64).saturating_mul((4 * (dim + state_width) + rows::OVERHEAD_BYTES) as u64)
+    }
+
+    /// The values in a row of a section, and in its state.
+    pub(crate) fn widths(&self, section: Section) -> (usize, usize) {
+        match section {
+            Section::Candidates => (1, 0),
+            Section::Rows => (self.definition.dim(), self.definition.state_width()),
+        }
+    }
+}
+
+pub(crate) struct Table {
+    pub(crate) header: Header,
+    rows: Rows,
+    candidates: Rows,
+}
+
+impl Table {
+    pub(crate) fn new(header: Header) -> io::Result<Table> {
+        let [candidates, rows] = Section::ALL.map(|section| {
+            let (dim, state_width) = header.widths(section);
+            Rows::new(dim, state_width)
+        });
+        Ok(Table { header, rows: rows?, candidates: candidates? })
+    }
+
+    pub(crate) fn dim(&self) -> usize {
+        self.rows.slab.dim
+    }
+
+    pub(crate) fn section(&self, section: Section) -> &Rows {
+        if section == Section::Rows { &self.rows } else { &self.candidates }
+    }
+
+    /// The memory that the rows take.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.rows.bytes_with(0) + self.candidates.bytes_with(0)
+    }
+
+    /// The memory that `count` more rows would add.
+    fn bytes_for(&self, section: Section, count: usize) -> u64 {
+        self.section(section).bytes_with(count) - self.section(section).bytes_with(0)
+    }
+
+    /// The memory that giving rows to `keys` would add. A push may only count them.
+    pub(crate) fn bytes_for_keys(&self, keys: &[u64], is_push: bool) -> u64 {
+        let mut missing = self.rows.missing(keys, 0);
+        missing.sort_unstable();
+        missing.dedup();
+        let needed = if is_push { self.header.definition.admit_after } else { 1 };
+        let found = self.candidates.find_all(&missing, self.oldest(), &Crew::default());
+        let count = |row| if row == ABSENT { 0.0 } else { self.candidates.slab.row(row).values[0] };
+        let admitted = found.iter().filter(|&&row| count(row) + 1.0 >= needed as f32).count();
+        let counted = found.iter().filter(|&&row| row == ABSENT && needed > 1).count();
+        self.bytes_for(Section::Rows, admitted) + self.bytes_for(Section::Candidates, counted)
+    }
+
+    /// Copies the rows of `keys`. A key with no row gets its initial values, and joins `missing`.
+    pub(crate) fn pull(&self, keys: &[u64], into: &mut [f32], missing: &mut Vec<u64>) {
+        let (slab, init) = (&self.rows.slab, self.header.definition.init);
+        let rows = self.rows.find_all(keys, self.oldest(), &Crew::default());
+        oarlock_sys::cpu::vectorized(
+            #[inline(always)]
+            || {
+                (0..AHEAD).for_each(|at| slab.prefetch_values(rows.get(at)));
+                for (at, into) in into.chunks_exact_mut(slab.dim).enumerate() {
+                    slab.prefetch_values(rows.get(at + AHEAD));
+                    if rows[at] == ABSENT {
+                        init.fill(keys[at], into);
+                        missing.push(keys[at]);
+                    } else {
+                        copy_row(slab.row(rows[at]).values, into);
+                    }
+                }
+            },
+        )
+    }
+
+    /// Gives a row to each key that has none, and returns all their rows.
+    pub(crate) fn make(&mut self, keys: &[u64], crew: &Crew) -> io::Result<Vec<u32>> {
+        let (oldest, steps) = (self.oldest(), self.header.steps);
+        let (mut rows, mut fresh) = (Vec::with_capacity(keys.len()), Vec::new());
+        for (at, &key) in keys.iter().enumerate() {
+            self.rows.prefetch(keys.get(at + AHEAD));
+            let (row, is_new) = self.rows.obtain(key, oldest, steps)?;
+            rows.push(row);
+            fresh.push(if is_new { row } else { ABSENT });
+        }
+        let (init, state) = (self.header.definition.init, self.initial_state());
+        self.rows.slab.change_each(
+            &fresh,
+            crew,
+            #[inline(always)]
+            |at, row| {
+                init.fill(keys[at], row.values);
+                row.state.fill(state);
+            },
+        );
+        self.forget_candidates(keys);
+        Ok(rows)
+    }
+
+    /// Takes one step.
+    pub(crate) fn push(&mut self, keys: &[u64], gradients: &[f32], crew: &Crew) -> io::Result<()> {
+        let Some(optimizer) = self.header.definition.optimizer else { return Ok(()) };
+        let number = self.header.steps.saturating_add(1);
+        let mut rows = self.rows.find_all(keys, self.oldest(), crew);
+        let mut admitted = Vec::new();
+        for at in (0..keys.len()).filter(|&at| rows[at] == ABSENT) {
+            admitted.extend(self.count(keys[at], number)?.then_some(at));
+        }
+        let made = self.make(&Vec::from_iter(admitted.iter().map(|&at| keys[at])), crew)?;
+        admitted.into_iter().zip(made).for_each(|(at, row)| rows[at] = row);
+
+        let (lr, is_dense) = (self.header.lr, self.header.definition.is_dense());
+        Step { optimizer, lr, number, is_dense, rows: &rows, gradients, crew }
+            .apply(&mut self.rows.slab);
+        self.header.steps = number;
+        if let Some(age) = self.header.definition.evict_after {
+            let (oldest, steps) = (self.oldest(), (age / 4).max(1));
+            self.rows.sweep(oldest, steps);
+            self.candidates.sweep(oldest, steps);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn assign(&mut self, keys: &[u64], values: &[f32], crew: &Crew) -> io::Result<()> {
+        let rows = self.rows.obtain_all(keys)?;
+        let (dim, state, steps) = (self.dim(), self.initial_state(), self.header.steps);
+        self.rows.slab.change_each(&rows, crew, |at, row| {
+            row.values.copy_from_slice(&values[at * dim..][..dim]);
+            row.state.fill(state);
+            *row.stamp = steps;
+        });
+        self.forget_candidates(keys);
+        Ok(())
+    }
+
+    pub(crate) fn remove(&mut self, keys: &[u64]) {
+        keys.iter().for_each(|&key| self.rows.remove(key));
+        self.forget_candidates(keys);
+    }
+
+    /// How many rows all pieces of a section hold.
+    pub(crate) fn count_live(&self, section: Section) -> usize {
+        self.section(section).count_live(self.oldest())
+    }
+
+    /// A piece of a section, and the next cursor unless that was all. The first cursor is 0.
+    pub(crate) fn export(&self, section: Section, cursor: u64) -> (Bulk, Option<u64>) {
+        self.section(section).export(cursor, PIECE_BYTES, self.oldest())
+    }
+
+    /// Sets the rows of an exported piece.
+    pub(crate) fn import(&mut self, section: Section, piece: &Bulk, crew: &Crew) -> io::Result<()> {
+        if section == Section::Candidates {
+            return self.candidates.import(piece, crew);
+        }
+        self.forget_candidates(&piece.words[..piece.words.len() / 2]);
+        self.rows.import(piece, crew)
+    }
+
+    /// Those of `keys` that have no row.
+    pub(crate) fn missing(&self, keys: &[u64]) -> Vec<u64> {
+        self.rows.missing(keys, self.oldest())
+    }
+
+    /// Counts a push of a key that has no row, and returns whether it has now earned one.
+    fn count(&mut self, key: u64, step: u64) -> io::Result<bool> {
+        let needed = self.header.definition.admit_after;
+        if needed == 1 {
+            return Ok(true);
+        }
+        let (row, is_new) = self.candidates.obtain(key, self.oldest(), step)?;
+        let candidate = self.candidates.slab.row_mut(row);
+        candidate.values[0] = if is_new { 1.0 } else { candidate.values[0] + 1.0 };
+        *candidate.stamp = step;
+        Ok(candidate.values[0] >= needed as f32)
+    }
+
+    fn forget_candidates(&mut self, keys: &[u64]) {
+        if self.candidates.len() > 0 {
+            keys.iter().for_each(|&key| self.candidates.remove(key));
+        }
+    }
+
+    /// The earliest stamp of a row that has not expired.
+    fn oldest(&self) -> u64 {
+        self.header
+            .definition
+            .evict_after
+            .map_or(0, |age| self.header.steps.saturating_sub(age - 1))
+    }
+
+    fn initial_state(&self) -> f32 {
+        self.header.definition.optimizer.map_or(0.0, Optimizer::initial_state)
+    }
+}
+
+/// A change waits for at most one piece of a compaction or a scan.
+pub(crate) const PIECE_BYTES: usize = 1 << 20;
+
+/// A call of `memcpy` would take longer than the copy of a short row.
+#[inline(always)]
+fn copy_row(from: &[f32], into: &mut [f32]) {
+    match (from.as_array::<16>(), into.as_mut_array::<16>()) {
+        (Some(from), Some(into)) => *into = *from,
+        _ => into.copy_from_slice(from),
+    }
+}

@@ -1,0 +1,162 @@
+//! The memory of a table's rows. It grows by segments, so a row never moves.
+//!
+//! A segment holds its rows' values, then their optimizer state, and then their stamps. A pull thus
+//! reads only lines that it needs.
+
+use std::io;
+use std::ptr::slice_from_raw_parts_mut;
+
+use oarlock_sys::{Pages, cpu};
+
+use super::Crew;
+use super::index::{ABSENT, AHEAD};
+
+const SEGMENT_BYTES_MAX: usize = 32 << 20;
+
+/// Threads take rows in runs of this many, so that they share no cache line.
+const RUN_ROWS: u32 = 16;
+
+pub(super) struct Slab {
+    pub(super) dim: usize,
+    pub(super) state_width: usize,
+    /// A segment has 2 to this power rows.
+    shift: u32,
+    segments: Vec<Pages>,
+    /// The rows that have ever been in use.
+    pub(super) reached: u32,
+    /// A free row, whose stamp is the next one.
+    first_free: u32,
+}
+
+pub(super) struct Row<'a> {
+    pub(super) values: &'a [f32],
+    pub(super) state: &'a [f32],
+    pub(super) stamp: &'a u64,
+}
+
+pub(super) struct RowMut<'a> {
+    pub(super) values: &'a mut [f32],
+    pub(super) state: &'a mut [f32],
+    pub(super) stamp: &'a mut u64,
+}
+
+impl Slab {
+    pub(super) fn new(dim: usize, state_width: usize) -> Slab {
+        let shift = (SEGMENT_BYTES_MAX / (4 * (dim + state_width) + 8)).ilog2();
+        Slab { dim, state_width, shift, segments: Vec::new(), reached: 0, first_free: ABSENT }
+    }
+
+    pub(super) fn row_bytes(&self) -> usize {
+        4 * (self.dim + self.state_width) + 8
+    }
+
+    /// A row whose contents mean nothing yet.
+    pub(super) fn allocate(&mut self) -> io::Result<u32> {
+        let row = self.first_free;
+        if row != ABSENT {
+            self.first_free = *self.row(row).stamp as u32;
+            return Ok(row);
+        }
+        if (self.reached >> self.shift) as usize == self.segments.len() {
+            // Huge pages would make a small table large.
+            let is_huge = !self.segments.is_empty();
+            self.segments.push(Pages::new(self.row_bytes() << self.shift, is_huge)?);
+        }
+        let row = self.reached;
+        self.reached = row.checked_add(1).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(row)
+    }
+
+    pub(super) fn free(&mut self, row: u32) {
+        *self.row_mut(row).stamp = self.first_free.into();
+        self.first_free = row;
+    }
+
+    #[inline(always)]
+    pub(super) fn row(&self, row: u32) -> Row<'_> {
+        let (values, state, stamp) = self.addresses(row);
+        // SAFETY: they lie in a segment, and nothing writes it while `self` is borrowed.
+        unsafe { Row { values: &*values, state: &*state, stamp: &*stamp } }
+    }
+
+    #[inline(always)]
+    pub(super) fn row_mut(&mut self, row: u32) -> RowMut<'_> {
+        // SAFETY: `self` is borrowed exclusively.
+        unsafe { self.claim(row) }
+    }
+
+    /// Asks for a row's values, if there is a row.
+    #[inline(always)]
+    pub(super) fn prefetch_values(&self, row: Option<&u32>) {
+        if let Some(&row) = row.filter(|row| **row != ABSENT) {
+            cpu::prefetch(self.addresses(row).0);
+        }
+    }
+
+    /// Asks for the whole of a row, if there is one.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, row: Option<&u32>) {
+        if let Some(&row) = row.filter(|row| **row != ABSENT) {
+            let (values, state, stamp) = self.addresses(row);
+            cpu::prefetch(values);
+            cpu::prefetch(state);
+            cpu::prefetch(slice_from_raw_parts_mut(stamp, 1));
+        }
+    }
+
+    /// Calls `change` with each position in `rows` and the row there, on several threads. A row
+    /// that repeats is changed in order, and `ABSENT` is skipped.
+    pub(super) fn change_each(
+        &mut self,
+        rows: &[u32],
+        crew: &Crew,
+        change: impl Fn(usize, RowMut) + Sync,
+    ) {
+        let threads = crew.threads_for(rows.len() * self.row_bytes());
+        let mut shares = vec![(Vec::new(), Vec::new()); threads];
+        for (position, &row) in rows.iter().enumerate().filter(|(_, row)| **row != ABSENT) {
+            let (positions, rows) = &mut shares[(row / RUN_ROWS % threads as u32) as usize];
+            positions.push(position as u32);
+            rows.push(row);
+        }
+        let slab = &*self;
+        crew.each(shares, |(positions, rows)| {
+            cpu::vectorized(
+                #[inline(always)]
+                || {
+                    for (at, (&position, &row)) in positions.iter().zip(&rows).enumerate() {
+                        slab.prefetch(rows.get(at + AHEAD / 2));
+                        // SAFETY: `self` is borrowed exclusively, and the row is in one share only.
+                        change(position as usize, unsafe { slab.claim(row) });
+                    }
+                },
+            )
+        });
+    }
+
+    /// # Safety
+    /// Nothing else may use the row while the result lives.
+    #[inline(always)]
+    unsafe fn claim(&self, row: u32) -> RowMut<'_> {
+        let (values, state, stamp) = self.addresses(row);
+        // SAFETY: they lie apart in a segment, and the caller promises the rest.
+        unsafe { RowMut { values: &mut *values, state: &mut *state, stamp: &mut *stamp } }
+    }
+
+    /// All are aligned, since a segment has 32 rows at least.
+    #[inline(always)]
+    fn addresses(&self, row: u32) -> (*mut [f32], *mut [f32], *mut u64) {
+        let values = self.segments[(row >> self.shift) as usize].start().cast::<f32>();
+        let state = values.wrapping_add(self.dim << self.shift);
+        let stamps = state.wrapping_add(self.state_width << self.shift).cast::<u64>();
+        let within = row as usize & ((1 << self.shift) - 1);
+        (
+            slice_from_raw_parts_mut(values.wrapping_add(within * self.dim), self.dim),
+            slice_from_raw_parts_mut(
+                state.wrapping_add(within * self.state_width),
+                self.state_width,
+            ),
+            stamps.wrapping_add(within),
+        )
+    }
+}

@@ -1,0 +1,5 @@
+//! The Rust client, against servers on threads of this process.
+
+mod compaction;
+mod servers;
+mod tables;

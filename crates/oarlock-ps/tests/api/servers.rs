@@ -1,0 +1,56 @@
+//! Servers for a test, each with a folder.
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fs, process};
+
+use oarlock_ps::server::{Options, Server};
+use oarlock_ps::{Builder, Client};
+
+pub struct Servers {
+    pub running: Vec<Server>,
+    options: Vec<Options>,
+    root: PathBuf,
+}
+
+impl Servers {
+    pub fn new(count: usize, compact_after_bytes: u64) -> Servers {
+        let root = env::temp_dir().join(format!("oarlock-{}-{}", process::id(), fastrand::u64(..)));
+        let mut servers = Servers { running: Vec::new(), options: Vec::new(), root };
+        for index in 0..count {
+            let dir = Some(servers.root.join(index.to_string()));
+            let any_port = Options::new(([127, 0, 0, 1], 0).into());
+            let options = Options { dir, compact_after_bytes, threads: Some(3), ..any_port };
+            servers.running.push(Server::start(options.clone()).unwrap());
+            servers.options.push(options);
+        }
+        servers
+    }
+
+    pub fn builder(&self) -> Builder {
+        let addresses = self.running.iter().map(|server| server.address().to_string());
+        Client::builder().servers(addresses).timeout(Duration::from_secs(60))
+    }
+
+    pub fn connect(&self) -> Client {
+        self.builder().connect().unwrap()
+    }
+
+    /// On new ports.
+    pub fn restart(&mut self) {
+        self.running.drain(..).for_each(|server| server.stop().unwrap());
+        self.running.extend(self.options.iter().map(|it| Server::start(it.clone()).unwrap()));
+    }
+
+    pub fn metric(&self, name: &str) -> f64 {
+        let metrics = self.running.iter().flat_map(Server::metrics).filter(|it| it.name == name);
+        metrics.flat_map(|metric| metric.samples).map(|(_, value)| value).sum()
+    }
+}
+
+impl Drop for Servers {
+    fn drop(&mut self) {
+        self.running.clear();
+        let _ = fs::remove_dir_all(&self.root);
+    }
+}

@@ -1,0 +1,66 @@
+use std::thread;
+
+use oarlock_ps::{Adam, Definition, ErrorKind, Init, Mode, Sgd, Table, Transport};
+
+use crate::servers::Servers;
+
+#[test]
+fn rows_come_in_the_order_of_their_keys_on_every_path() {
+    let servers = Servers::new(3, u64::MAX);
+    let keys = Vec::from_iter((0..50_000_u64).map(|key| key.wrapping_mul(u64::MAX / 777)));
+    let rows = Vec::from_iter((0..250_000).map(|value| value as f32));
+    for transport in [Transport::Shm, Transport::Tcp] {
+        let client = servers.builder().transport(transport).connect().unwrap();
+        assert_eq!(client.transports(), [transport; 3]);
+        let definition = Definition::sparse(5).optimizer(Sgd::new(1.0));
+        let table = client.sparse_table(&transport.to_string(), definition).unwrap();
+        let pushes = [(); 2].map(|()| table.start_push(&keys, &rows).unwrap());
+        let prefetch = table.start_pull(&keys).unwrap();
+        assert!(prefetch.wait().unwrap().iter().zip(&rows).all(|(got, row)| *got == -2.0 * row));
+        assert!(pushes.iter().all(|push| push.is_done()));
+        assert_eq!(table.scan().map(|batch| batch.unwrap().0.len()).sum::<usize>(), keys.len());
+    }
+}
+
+#[test]
+fn workers_in_step_apply_the_mean_of_those_present() {
+    let servers = Servers::new(2, u64::MAX);
+    let definition = Definition::dense([3, 700]).optimizer(Sgd::new(0.5)).mode(Mode::sync(3));
+    thread::scope(|scope| {
+        for (worker, steps) in [10, 4, 10].into_iter().enumerate() {
+            let (builder, definition) = (servers.builder().worker(worker), definition.clone());
+            scope.spawn(move || {
+                let client = builder.connect().unwrap();
+                let table = client.dense_table("w", definition, &[0.0; 2100]).unwrap();
+                (0..steps).for_each(|_| table.push(&[1.0; 2100]).unwrap());
+            });
+        }
+    });
+    let Ok(Table::Dense(table)) = servers.connect().table("w") else { panic!() };
+    assert_eq!((table.pull().unwrap(), table.steps().unwrap()), (vec![-5.0; 2100], 10));
+}
+
+#[test]
+fn a_load_brings_back_rows_and_their_state() {
+    let mut servers = Servers::new(2, u64::MAX);
+    let definition =
+        Definition::sparse(3).optimizer(Adam::new(0.1)).init(Init::normal(0.0, 1.0, 1));
+    let client = servers.connect();
+    let table = client.sparse_table("emb", definition.clone()).unwrap();
+    let keys = Vec::from_iter(0..100);
+    let step = || {
+        table.push(&keys, &table.pull(&keys).unwrap()).unwrap();
+        table.pull(&keys).unwrap()
+    };
+    step();
+    client.save("one", b"meta").unwrap();
+    let second = step();
+    assert_eq!(client.load("one").unwrap(), b"meta");
+    assert_eq!(step(), second);
+    assert_eq!(client.load("two").unwrap_err().kind(), ErrorKind::InvalidArgument);
+    client.close().unwrap();
+
+    servers.restart();
+    let table = servers.connect().sparse_table("emb", definition).unwrap();
+    assert_eq!(table.peek(&keys).unwrap(), second);
+}

@@ -1,0 +1,77 @@
+//! The settings of a parameter server or its client, which belong to no job.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use oarlock_control::Pace;
+use oarlock_link::{Fabric, Probing, Unavailable};
+
+use super::launcher::{Launcher, rank_and_size};
+use super::variable::{parse, setting};
+use super::{Address, Settings};
+use crate::join::rdma;
+use crate::{Builder, Result, Transport, log};
+
+/// Begins a secret that a launcher made up for its job, and that no user chose.
+pub const LAUNCHER_SECRET_PREFIX: &str = "launcher-";
+
+/// A builder's options, and the environment for the rest.
+pub struct Service(Settings);
+
+#[allow(missing_docs)]
+impl Service {
+    /// Also sets the log's level.
+    pub fn resolve(builder: Builder) -> Result<Service> {
+        let settings = Settings::resolve(&builder.rank(0).size(1))?;
+        settings.log.into_iter().for_each(log::set_level);
+        Ok(Service(settings))
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.0.timeout
+    }
+
+    pub fn probing(&self) -> Probing {
+        Pace::new(self.0.peer_timeout).probing()
+    }
+
+    pub fn transport(&self) -> Transport {
+        self.0.transport
+    }
+
+    /// Empty if there is none.
+    pub fn secret(&self) -> &str {
+        self.0.secret.as_deref().unwrap_or_default()
+    }
+
+    pub fn shares_memory(&self) -> bool {
+        self.0.transport.shares_memory()
+    }
+
+    /// The RDMA devices, for as many as `peers`, or why there are none.
+    pub fn open_fabric(&self, peers: usize) -> Result<Arc<Fabric>, String> {
+        if !matches!(self.0.transport, Transport::Auto | Transport::Rdma) {
+            return Err(format!("the transport is {}", self.0.transport));
+        }
+        rdma::open(&self.0, peers).map_err(|why| {
+            if matches!(why, Unavailable::Broken(_)) {
+                log::warn(format_args!("RDMA can't be used: {why}"));
+            }
+            why.to_string()
+        })
+    }
+}
+
+/// `None` unless a launcher started this process.
+pub fn launcher_rank() -> Result<Option<usize>> {
+    let is_launched = Launcher::innermost().is_present();
+    is_launched.then(|| Ok(rank_and_size(None, None)?.0)).transpose()
+}
+
+/// The parameter servers that the environment lists.
+pub fn servers() -> Result<Option<Vec<Address>>> {
+    const FORM: &str = "a list such as node0:29500,node1:29500";
+    let list = |text: &str| text.split(',').map(parse).collect();
+    let ours = setting(None, "OARLOCK_SERVERS", FORM, list)?;
+    setting(ours, "PADDLE_PSERVERS_IP_PORT_LIST", FORM, list)
+}
