@@ -58,8 +58,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo examples test test-rust test-python test-torch test-paddle test-system test-hosts \
     test-portable test-portable-all test-rdma test-cross test-clusters test-older-torch \
     test-candle conformance fuzz fuzz-build chaos build-tests when-idle in-front beside-hosts \
-    beside-rdma root debian-packages micromamba system-tools lint lint-rust lint-python \
-    check-format format bench bench-torch bench-paddle install
+    rdma-and-after beside-rdma root debian-packages micromamba system-tools lint lint-rust \
+    lint-python check-format format bench bench-torch bench-paddle install
 
 demo: install
 	$(TWO_RANKS) examples/digits.py
@@ -106,14 +106,18 @@ when-idle:
 
 in-front:
 	$(MAKE) $(AT_ONCE) test-hosts beside-hosts
-	$(MAKE) $(AT_ONCE) test-rdma beside-rdma
+	$(MAKE) $(AT_ONCE) rdma-and-after beside-rdma
 
 # Later tests need the files, and cargo's lock.
 beside-hosts:
 	$(WHEN_IDLE) $(MAKE) $(IN_TURN) $(OLDER_TORCH:%=.cache/torch-%/torch) test-candle
 
+# These two take about as long as each other.
+rdma-and-after:
+	$(MAKE) $(IN_TURN) test-rdma conformance test-older-torch
+
 beside-rdma:
-	$(MAKE) $(IN_TURN) test-portable test-paddle test-clusters conformance test-older-torch
+	$(MAKE) $(IN_TURN) test-portable test-paddle test-clusters
 
 # Makes hosts out of network namespaces.
 test-hosts: root debian-packages install
