@@ -59,7 +59,7 @@ unexport PYTHONDONTWRITEBYTECODE
     test-portable test-portable-all test-rdma test-cross test-clusters test-older-torch \
     test-candle conformance fuzz fuzz-build chaos build-tests when-idle in-front beside-hosts \
     rdma-and-after beside-rdma root debian-packages micromamba system-tools lint lint-rust \
-    lint-python check-format format bench bench-torch bench-paddle install
+    lint-python check-format format bench bench-torch bench-paddle bench-ps install
 
 demo: install
 	$(TWO_RANKS) examples/digits.py
@@ -206,6 +206,10 @@ bench-torch: install
 
 bench-paddle: install .venv/paddle
 	$(TWO_RANKS) bench/paddle_all_reduce.py
+
+# To run a part only: make bench-ps BENCH="pull --only numpy shm --rows 1e6"
+bench-ps: install
+	"$(BIN)/python" bench/parameter_server.py $(BENCH)
 
 install: .venv/dependencies
 	"$(BIN)/maturin" develop --release --uv

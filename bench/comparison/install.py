@@ -55,9 +55,9 @@ class Package:
         return CACHE / self.folder_name
 
 
-def conda(package: str, folder: Path) -> str:
+def conda(package: str, folder: Path, *specifications: str) -> str:
     channel = ("--override-channels", "--channel", "conda-forge")
-    run(("micromamba", "create", "--yes", "--prefix", folder, *channel, package))
+    run(("micromamba", "create", "--yes", "--prefix", folder, *channel, package, *specifications))
     record = next((folder / "conda-meta").glob(f"{package}-[0-9]*.json"))
     return str(json.loads(record.read_text())["version"])
 

@@ -29,11 +29,13 @@ def save(name: str, title: str, body: str) -> None:
     PAGE.write_text(f"{before}{opening}\n\n{body}\n\n{closing}{after}")
 
 
-def machine(packages: Iterable[Package]) -> str:
+def machine(packages: Iterable[Package], library: str = "PyTorch", name: str = "torch") -> str:
+    """`library` is in this environment, under `name`."""
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cpus = f"{len(os.sched_getaffinity(0))} CPUs of {model[1] if model else platform.machine()}"
     versions = [f"{each.name} {each.version()}" for each in packages if each.version()]
-    versions += [f"PyTorch {t.version}" for t in importlib.metadata.distributions(name="torch")]
+    installed = importlib.metadata.distributions(name=name)
+    versions += [f"{library} {each.version}" for each in installed]
     kernel = f"Linux {platform.release().split('-')[0]}"
     return f"Measured on {cpus}, with {', '.join([kernel, *versions])}."
 
