@@ -28,6 +28,11 @@ pub(crate) fn system(message: impl Into<String>) -> Error {
     new(ErrorKind::System, message)
 }
 
+/// A server forgets a save or a load with the connection. The client then begins it again.
+pub(crate) fn connection_lost() -> Error {
+    new(ErrorKind::LinkFailed, "the connection was lost")
+}
+
 /// For `map_err`: the system refused an attempt.
 pub(crate) fn to<E: Display>(attempt: impl Display) -> impl Fn(E) -> Error {
     move |cause| system(format!("could not {attempt}: {cause}"))

@@ -11,7 +11,8 @@ use oarlock_link::Fabric;
 use oarlock_sys::fork::{Generation, ParentOnly};
 
 use super::call::{Call, Errand};
-use super::lane::{Driver, Lane, Queue};
+use super::driver::Driver;
+use super::lane::{Lane, Queue};
 use crate::frame::Bulk;
 use crate::protocol::{Answer, Hello, Request};
 use crate::state::Edit;

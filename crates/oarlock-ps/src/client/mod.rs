@@ -3,9 +3,11 @@
 mod builder;
 mod call;
 mod checkpoints;
+mod conversation;
 mod core;
 mod dense;
 mod dial;
+mod driver;
 mod handle;
 mod joining;
 mod lane;
