@@ -3,9 +3,10 @@
 In tests/ps the `servers` fixture makes them. Elsewhere:
 
     with Servers(2, tmp_path) as servers:
-        client = ps.connect(servers.addresses)
+        client = servers.connect()
 """
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import sys
 import tempfile
 from signal import SIGTERM
 
+import oarlock
 from harness.job import PATIENCE_S, environment, eventually, free_port
 
 OARLOCK = [sys.executable, "-m", "oarlock"]
@@ -46,7 +48,8 @@ class Server:
         assert self.process is None or self.process.poll() is not None, "it is running"
         self.said_before = os.fstat(self.log.fileno()).st_size
         folder = ["--dir", self.folder] if self.folder else []
-        command = [*self.prefix, *OARLOCK, "serve", "--listen", self.address, *folder]
+        listen = ["--listen", self.address] if self.address else []
+        command = [*self.prefix, *OARLOCK, "serve", *listen, *folder]
         self.process = subprocess.Popen(
             list(map(str, [*command, *self.options])),
             env=environment(**self.settings),
@@ -111,6 +114,7 @@ class Servers(list):
     def __init__(self, count=1, folder=None, *, start=True, **keywords):
         folders = [folder and folder / f"server-{index}" for index in range(count)]
         super().__init__(Server(own, **keywords) for own in folders)
+        self.clients = []
         try:
             if start:
                 self.start()
@@ -126,6 +130,13 @@ class Servers(list):
     def variables(self):
         """What tells `ps.connect()` in another process where they are."""
         return {"OARLOCK_SERVERS": ",".join(self.addresses)}
+
+    def connect(self, **options):
+        """A client in this process, which is closed before the servers are discarded."""
+        from oarlock import ps
+
+        self.clients.append(ps.connect(self.addresses, **{"timeout": PATIENCE_S} | options))
+        return self.clients[-1]
 
     def start(self):
         for server in self:
@@ -146,6 +157,9 @@ class Servers(list):
         self.start()
 
     def discard(self):
+        while self.clients:
+            with contextlib.suppress(oarlock.Error):
+                self.clients.pop().close()
         while self:
             self.pop().discard()
 

@@ -4,6 +4,8 @@ mod bench;
 mod doctor;
 mod failure;
 mod run;
+mod serve;
+mod size;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -22,6 +24,8 @@ enum Command {
     Bench(bench::Options),
     /// Check the paths and settings of this machine, and under a launcher every link
     Doctor(doctor::Options),
+    /// Be a parameter server
+    Serve(serve::Options),
 }
 
 /// Runs the command and returns its exit status. `args` leaves out the program's name, and
@@ -30,7 +34,8 @@ enum Command {
 /// It takes over the process's signals and children, so the caller should exit afterwards.
 pub fn main(args: Vec<OsString>, self_command: Vec<OsString>) -> i32 {
     let outcome = match Command::try_parse_from(iter::once("oarlock".into()).chain(args.clone())) {
-        Ok(Command::Run(options)) => run::main(options),
+        Ok(Command::Run(options)) => run::main(options, &self_command),
+        Ok(Command::Serve(options)) => serve::main(options),
         Ok(Command::Bench(options)) => bench::main(&options, [self_command, args].concat()),
         Ok(Command::Doctor(options)) => doctor::main(&options),
         Err(usage) => {

@@ -1,5 +1,6 @@
 //! Joining a job.
 
+use std::env;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
@@ -47,6 +48,10 @@ pub fn init(
     trace: Option<PathBuf>,
     store: Option<Bound<'_, PyAny>>,
 ) -> PyResult<Communicator> {
+    // A script may join before it connects. As a server of Paddle's launcher it has no rank.
+    if rank.is_none() && env::var_os("TRAINING_ROLE").is_some_and(|role| role == "PSERVER") {
+        py.import("oarlock.ps._launcher")?.call_method1("serve_if_asked", (secret,))?;
+    }
     let mut builder =
         oarlock::Communicator::builder().interrupt_check(interrupt::signal_check(py)?);
     if let Some(rank) = rank {

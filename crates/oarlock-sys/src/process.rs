@@ -42,6 +42,8 @@ pub struct Family {
     guard: Child,
     /// The children that were spawned and have not been seen to exit.
     members: Vec<Child>,
+    /// The members that were spawned apart.
+    apart: Vec<Pid>,
     /// Children from before the family, such as those of a shell that `exec` replaced.
     strangers: Vec<Pid>,
 }
@@ -60,16 +62,27 @@ impl Family {
         // No signal may go to the group before the guard ignores it.
         guard.stdout.take().expect("piped").read_exact(&mut [0])?;
         adopt_orphans(true);
-        Ok(Family { guard, members: Vec::new(), strangers })
+        Ok(Family { guard, members: Vec::new(), apart: Vec::new(), strangers })
     }
 
     /// Starts a member, and returns its process id.
     pub fn spawn(&mut self, command: &mut Command) -> io::Result<u32> {
         let child = command.process_group(self.guard.id() as i32).spawn()?;
+        Ok(self.admit(child))
+    }
+
+    /// Starts a member that [`Family::signal`] only ever stops and continues.
+    pub fn spawn_apart(&mut self, command: &mut Command) -> io::Result<u32> {
+        let child = command.process_group(0).spawn()?;
+        self.apart.push(Pid::from_child(&child));
+        Ok(self.admit(child))
+    }
+
+    fn admit(&mut self, child: Child) -> u32 {
         let pid = child.id();
         self.members.push(child);
         self.brief_guard();
-        Ok(pid)
+        pid
     }
 
     /// Returns the process id and status of each member that has exited since the last call.
@@ -81,6 +94,7 @@ impl Family {
             exits.extend(status.map(|status| (member.id(), status)));
             status.is_none()
         });
+        self.apart.retain(|&pid| self.members.iter().any(|it| Pid::from_child(it) == pid));
         for orphan in self.orphans() {
             let _ = waitpid(Some(orphan), WaitOptions::NOHANG);
         }
@@ -91,7 +105,9 @@ impl Family {
     /// Sends a signal to the members and their process groups, as a terminal would.
     pub fn signal(&self, signal: Signal) {
         let group = Pid::from_child(&self.guard);
+        let is_for_all = signal == Signal::TSTP || signal == Signal::CONT;
         let members = self.members.iter().map(Pid::from_child);
+        let members = members.filter(|member| is_for_all || !self.apart.contains(member));
         // Errors mean that the receiver has gone already.
         if signal == Signal::KILL {
             // The guard can't ignore this one, and has work left.
@@ -100,6 +116,13 @@ impl Family {
             // Wrappers such as `timeout` move to a group of their own.
             let leaders = members.filter(|&member| getpgid(Some(member)) == Ok(member));
             leaders.chain([group]).for_each(|group| _ = kill_process_group(group, signal));
+        }
+    }
+
+    /// Sends a signal to one member, unless it has been seen to exit.
+    pub fn signal_one(&self, pid: u32, signal: Signal) {
+        if let Some(member) = self.members.iter().find(|member| member.id() == pid) {
+            let _ = kill_process(Pid::from_child(member), signal);
         }
     }
 

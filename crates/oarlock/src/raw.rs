@@ -15,7 +15,9 @@ pub use crate::group::{Keep, Pending};
 use crate::join::{network, rdma, tenancy};
 pub use crate::log::{LogRecord, debug, divert_logs, progress, warn};
 use crate::settings::{self, Settings};
-pub use crate::settings::{Address, LAUNCHER_SECRET_PREFIX, Service, launcher_rank, servers};
+pub use crate::settings::{
+    Address, LAUNCHER_SECRET_PREFIX, PaddleJob, Service, launcher_rank, paddle_job, servers,
+};
 use crate::{Builder, Communicator, Error, Result, Shared, Transport};
 
 type Override = fn(Builder) -> Builder;
@@ -31,6 +33,7 @@ const VARIABLES: &[(&str, Override)] = &[
     ("OARLOCK_REPRODUCIBLE", |it| it.reproducible(false)),
     ("OARLOCK_SECRET", |it| it),
     ("OARLOCK_SERVERS", |it| it),
+    ("OARLOCK_SERVER_DIR", |it| it),
     ("OARLOCK_TIMEOUT", |it| it.timeout(Duration::MAX)),
     ("OARLOCK_TRACE", |it| it),
     ("OARLOCK_TRANSPORT", |it| it.transport(Transport::Auto)),

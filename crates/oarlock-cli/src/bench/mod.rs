@@ -33,7 +33,7 @@ pub struct Options {
 
     /// Bytes in a rank's larger buffer; K, M and G are powers of 1024
     #[arg(long, default_value = "64,1K,16K,256K,4M,64M", value_delimiter = ',')]
-    #[arg(value_parser = report::parse_bytes)]
+    #[arg(value_parser = crate::size::parse_bytes)]
     sizes: Vec<usize>,
 
     /// The element type, such as float32, bfloat16 or int64
@@ -79,14 +79,17 @@ pub fn main(options: &Options, mut command_line: Vec<OsString>) -> Result<()> {
             let flags_end = command_line.iter().position(|arg| arg == "--");
             command_line.insert(flags_end.unwrap_or(command_line.len()), "--as-rank".into());
             let grace = Duration::from_secs(1);
-            run::main(run::Options {
+            let job = run::Options {
                 ranks,
                 cluster: None,
+                servers: None,
+                server_dir: None,
                 grace,
                 keep_going: false,
                 no_label: true,
                 command: command_line,
-            })
+            };
+            run::main(job, &[])
         }
         _ => as_rank(options),
     }

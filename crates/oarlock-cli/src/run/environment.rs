@@ -1,6 +1,6 @@
 //! The variables that tell a rank about its job.
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::{env, io, thread};
 
 use super::nodes::{Cluster, Nodes};
@@ -12,11 +12,18 @@ pub struct Environment {
     /// The same for all ranks here.
     variables: Vec<(&'static str, String)>,
     first_rank: usize,
+    /// Where the job's own parameter servers listen.
+    pub servers: Vec<SocketAddr>,
 }
 
 impl Environment {
-    pub fn new(nodes: &Nodes, cluster: Option<&Cluster>) -> Result<Environment> {
+    pub fn new(
+        nodes: &Nodes,
+        cluster: Option<&Cluster>,
+        server_count: usize,
+    ) -> Result<Environment> {
         let ranks = nodes.local_ranks.len();
+        let mut servers = Vec::new();
         let mut variables = match cluster {
             // The ranks meet where they would under torchrun.
             Some(Cluster { address, .. }) => {
@@ -26,15 +33,20 @@ impl Environment {
                 ]
             }
             None => {
-                let [store_port, meeting_port] = free_ports()
+                let free = free_addresses(2 + server_count)
                     .map_err(Failure::to("find a free port on the loopback interface"))?;
+                servers.extend(&free[2..]);
                 vec![
                     ("MASTER_ADDR", HOST.to_string()),
-                    ("MASTER_PORT", store_port.to_string()),
-                    ("OARLOCK_ADDRESS", format!("{HOST}:{meeting_port}")),
+                    ("MASTER_PORT", free[0].port().to_string()),
+                    ("OARLOCK_ADDRESS", free[1].to_string()),
                 ]
             }
         };
+        if !servers.is_empty() {
+            let list = Vec::from_iter(servers.iter().map(SocketAddr::to_string));
+            variables.push(("OARLOCK_SERVERS", list.join(",")));
+        }
         variables.extend([
             ("WORLD_SIZE", nodes.size.to_string()),
             // A Paddle script may ask for the size before it joins, to learn whether it should.
@@ -54,7 +66,11 @@ impl Environment {
         ];
         let unset = |name| env::var_os(name).is_none_or(|value| value.is_empty());
         variables.extend(defaults.into_iter().filter(|&(name, _)| unset(name)));
-        Ok(Environment { variables, first_rank: nodes.local_ranks.start })
+        Ok(Environment { variables, first_rank: nodes.local_ranks.start, servers })
+    }
+
+    pub fn of_servers(&self) -> impl Iterator<Item = (&'static str, String)> {
+        self.variables.iter().filter(|(name, _)| *name == "OARLOCK_SECRET").cloned()
     }
 
     /// All the variables of one rank.
@@ -70,8 +86,8 @@ fn secret(nodes: &Nodes) -> String {
     format!("{}{digits}", oarlock::raw::LAUNCHER_SECRET_PREFIX)
 }
 
-fn free_ports() -> io::Result<[u16; 2]> {
-    // Both are held at once, so that they differ.
-    let (first, second) = (TcpListener::bind((HOST, 0))?, TcpListener::bind((HOST, 0))?);
-    Ok([first.local_addr()?.port(), second.local_addr()?.port()])
+fn free_addresses(count: usize) -> io::Result<Vec<SocketAddr>> {
+    // All are held at once, so that they differ.
+    let held: io::Result<Vec<_>> = (0..count).map(|_| TcpListener::bind((HOST, 0))).collect();
+    held?.iter().map(TcpListener::local_addr).collect()
 }

@@ -3,10 +3,12 @@
 mod environment;
 mod nodes;
 mod output;
+mod servers;
 mod supervisor;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, IsTerminal};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -16,11 +18,15 @@ use oarlock_sys::process::Family;
 use self::environment::Environment;
 use self::nodes::{Cluster, Nodes};
 use self::output::{Relay, Stream};
+use self::servers::Servers;
 use self::supervisor::Inbox;
 use crate::failure::{Failure, Result};
 
-/// Descriptors to allow beyond the two pipes from each rank.
+/// Descriptors to allow beyond the two pipes from each rank, and three ends for each server.
 const SPARE_DESCRIPTORS: usize = 64;
+
+/// As many as a client can have.
+const SERVERS_MAX: i64 = 1024;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -30,6 +36,14 @@ pub struct Options {
 
     #[command(flatten)]
     pub cluster: Option<Cluster>,
+
+    /// Also start this many parameter servers, and name them to the ranks in OARLOCK_SERVERS
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=SERVERS_MAX))]
+    pub servers: Option<u16>,
+
+    /// Keep the servers' tables in DIR/server-0 and so on, and restart a server that is killed
+    #[arg(long, value_name = "DIR", requires = "servers")]
+    pub server_dir: Option<PathBuf>,
 
     /// How long ranks may take to exit once told to, before they are killed
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = crate::parse_seconds)]
@@ -48,23 +62,35 @@ pub struct Options {
     pub command: Vec<OsString>,
 }
 
-pub fn main(options: Options) -> Result<()> {
-    machine::allow_descriptors(options.ranks.saturating_mul(2).saturating_add(SPARE_DESCRIPTORS));
+/// `self_command` is how to run this command again, as a server.
+pub fn main(options: Options, self_command: &[OsString]) -> Result<()> {
+    let server_count = usize::from(options.servers.unwrap_or(0));
+    if server_count > 0 && options.cluster.is_some() {
+        return Err(Failure::usage(
+            "--servers is for a job on one machine. With --nodes, start `oarlock serve` on each \
+             server's host, and list their addresses in OARLOCK_SERVERS",
+        ));
+    }
+    let spare = SPARE_DESCRIPTORS + 3 * server_count;
+    machine::allow_descriptors(options.ranks.saturating_mul(2).saturating_add(spare));
     // Before the signals are taken over, so that Ctrl-C ends the wait.
     let mut nodes = Nodes::meet(&options)?;
-    let environment = Environment::new(&nodes, options.cluster.as_ref())?;
+    let environment = Environment::new(&nodes, options.cluster.as_ref(), server_count)?;
     let inbox = Inbox::open().map_err(Failure::to("handle signals"))?;
     // The family is dropped before the relay, which so passes on all that the ranks wrote.
     let mut relay = Relay::new(nodes.size).map_err(Failure::to("open a pipe"))?;
     let mut family = Family::new().map_err(Failure::to("start /bin/sh to guard the job"))?;
 
+    let mut servers =
+        Servers::start(&options, self_command, &environment, &mut family, &mut relay)?;
     let mut pids = Vec::new();
     for rank in nodes.local_ranks.clone() {
         let pid = command(&options, rank, &mut relay)
             .and_then(|mut command| family.spawn(command.envs(environment.of(rank))));
         pids.push(pid.map_err(|cause| not_started(&options, rank, &cause))?);
     }
-    supervisor::watch(&mut family, &pids, &mut nodes, &inbox, &options)
+    let outcome = supervisor::watch(&mut family, &pids, &mut servers, &mut nodes, &inbox, &options);
+    outcome.and(servers.stop(&mut family, &inbox, options.grace))
 }
 
 fn command(options: &Options, rank: usize, relay: &mut Relay) -> io::Result<Command> {

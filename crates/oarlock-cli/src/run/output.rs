@@ -50,8 +50,13 @@ impl Relay {
     /// A pipe for a rank to write to. If our own stream closes then so does the pipe, and the
     /// rank learns of it as it would without a launcher.
     pub fn pipe(&mut self, rank: usize, stream: Stream) -> io::Result<PipeWriter> {
+        self.labelled_pipe(&format!("{rank:>0$}", self.label_digits), stream)
+    }
+
+    /// The same for a process that is no rank.
+    pub fn labelled_pipe(&mut self, label: &str, stream: Stream) -> io::Result<PipeWriter> {
         let (mut source, sink) = io::pipe()?;
-        let mut lines = Lines::new(format!("[{rank:>0$}] ", self.label_digits));
+        let mut lines = Lines::new(format!("[{label}] "));
         let job_ended = Arc::clone(&self.job_ended);
         self.threads.push(thread::Builder::new().spawn(move || {
             let mut chunk = vec![0; 1 << 16];

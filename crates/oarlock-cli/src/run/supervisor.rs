@@ -13,6 +13,7 @@ use signal_hook::low_level::signal_name;
 
 use super::Options;
 use super::nodes::Nodes;
+use super::servers::Servers;
 use crate::failure::{Failure, Result};
 use crate::say;
 
@@ -39,6 +40,7 @@ enum Phase {
 pub fn watch(
     family: &mut Family,
     pids: &[u32],
+    servers: &mut Servers,
     nodes: &mut Nodes,
     inbox: &Inbox,
     options: &Options,
@@ -46,6 +48,7 @@ pub fn watch(
     let first_rank = nodes.local_ranks.start;
     let Options { grace, keep_going, .. } = *options;
     let mut has_survivor = false;
+    let mut has_lost_server = false;
     let mut running = pids.len();
     let mut outcome = Ok(());
     let mut phase = Phase::Running;
@@ -53,6 +56,10 @@ pub fn watch(
         let mut exits = family.reap();
         // First, since a failure elsewhere makes the ranks here fail too.
         outcome = outcome.and(nodes.check());
+        if let Err(failure) = servers.tend(&mut exits, family) {
+            has_lost_server = true;
+            outcome = if keep_going { Err(failure) } else { outcome.and(Err(failure)) };
+        }
         running -= exits.len();
         has_survivor |= exits.iter().any(|(_, status)| status.success());
         exits.retain(|(_, status)| !status.success());
@@ -71,12 +78,15 @@ pub fn watch(
             nodes.give_up();
         }
         if running == 0 {
-            let outcome = if keep_going && has_survivor { Ok(()) } else { outcome };
+            let outcome =
+                if keep_going && has_survivor && !has_lost_server { Ok(()) } else { outcome };
             return outcome.and_then(|()| await_nodes(nodes, family, inbox, phase, grace));
         }
 
         let now = Instant::now();
         phase = match phase {
+            // The ranks have nothing to report: they would wait for the server to come back.
+            Phase::Running if has_lost_server => Phase::Reporting(now),
             Phase::Running if outcome.is_err() && !keep_going => {
                 Phase::Reporting(now + REPORT_TIME)
             }
@@ -149,8 +159,8 @@ fn ask_to_exit(family: &Family, signal: Signal) {
     family.signal(Signal::CONT); // A stopped rank handles nothing.
 }
 
-/// What became of a rank, and the status that a shell would give it.
-fn fate(exit: ExitStatus) -> (String, i32) {
+/// What became of a process, and the status that a shell would give it.
+pub fn fate(exit: ExitStatus) -> (String, i32) {
     match exit.signal() {
         Some(signal) => {
             let name = signal_name(signal).map_or(format!("signal {signal}"), Into::into);
@@ -184,7 +194,7 @@ impl Inbox {
         Ok(Inbox { signals, listener })
     }
 
-    fn next(&self, limit: Duration) -> Option<Signal> {
+    pub fn next(&self, limit: Duration) -> Option<Signal> {
         self.signals.recv_timeout(limit).ok()
     }
 }

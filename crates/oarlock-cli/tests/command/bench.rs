@@ -125,7 +125,7 @@ fn a_wrong_result_is_an_error() {
 fn mistakes_are_named_with_their_cure() {
     for (args, status, words) in [
         ("bench allreduce", 2, "all_reduce"),
-        ("bench reduce --sizes 64,4X", 2, "such as 64,1K,4M"),
+        ("bench reduce --sizes 64,4X", 2, "such as 64, 4M or 8G"),
         ("bench reduce --dtype float", 2, "float32"),
         ("bench reduce --op mean", 2, "avg"),
         ("bench reduce -n 2 --op xor", 2, "float32"),

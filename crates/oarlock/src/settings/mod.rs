@@ -14,7 +14,9 @@ use std::time::Duration;
 pub use self::address::Address;
 use self::launcher::Launcher;
 pub(crate) use self::launcher::rank_and_size;
-pub use self::service::{LAUNCHER_SECRET_PREFIX, Service, launcher_rank, servers};
+pub use self::service::{
+    LAUNCHER_SECRET_PREFIX, PaddleJob, Service, launcher_rank, paddle_job, servers,
+};
 use self::variable::{parse, setting, variable};
 use crate::{Builder, Error, LogLevel, Result, Transport};
 

@@ -70,8 +70,33 @@ pub fn launcher_rank() -> Result<Option<usize>> {
 
 /// The parameter servers that the environment lists.
 pub fn servers() -> Result<Option<Vec<Address>>> {
+    match address_list("OARLOCK_SERVERS")? {
+        None => Ok(paddle_job()?.map(|job| job.servers)),
+        ours => Ok(ours),
+    }
+}
+
+/// The addresses that Paddle's launcher deals in its ps mode.
+#[allow(missing_docs)]
+pub struct PaddleJob {
+    pub servers: Vec<Address>,
+    pub trainers: Vec<Address>,
+}
+
+/// The launcher deals a host's public address even to a job that has only that host. Such a job
+/// uses loopback in its place, and so needs no secret.
+pub fn paddle_job() -> Result<Option<PaddleJob>> {
+    let Some(mut servers) = address_list("PADDLE_PSERVERS_IP_PORT_LIST")? else { return Ok(None) };
+    // Under other launchers, oarlock's adapter fills this list with mere labels.
+    let mut trainers = address_list("PADDLE_TRAINER_ENDPOINTS").ok().flatten().unwrap_or_default();
+    if !trainers.is_empty() && servers.iter().chain(&trainers).all(|it| it.host == servers[0].host)
+    {
+        servers.iter_mut().chain(&mut trainers).for_each(|it| it.host = "127.0.0.1".into());
+    }
+    Ok(Some(PaddleJob { servers, trainers }))
+}
+
+fn address_list(name: &str) -> Result<Option<Vec<Address>>> {
     const FORM: &str = "a list such as node0:29500,node1:29500";
-    let list = |text: &str| text.split(',').map(parse).collect();
-    let ours = setting(None, "OARLOCK_SERVERS", FORM, list)?;
-    setting(ours, "PADDLE_PSERVERS_IP_PORT_LIST", FORM, list)
+    setting(None, name, FORM, |text: &str| text.split(',').map(parse).collect())
 }

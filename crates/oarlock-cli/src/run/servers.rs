@@ -1,0 +1,157 @@
+//! The parameter servers of a local job. They outlast its ranks, and come back if they are killed.
+
+use std::ffi::OsString;
+use std::io;
+use std::net::SocketAddr;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use oarlock_sys::process::{Family, Signal};
+
+use super::Options;
+use super::environment::Environment;
+use super::output::{Relay, Stream};
+use super::supervisor::{Inbox, fate};
+use crate::failure::{Failure, Result};
+use crate::{say, serve};
+
+/// A server that ends more often than this, as one does that outgrows the memory, fails the job.
+const RESTARTS_MAX: usize = 5;
+const RESTARTS_PERIOD: Duration = Duration::from_secs(60 * 60);
+
+pub struct Servers(Vec<Server>);
+
+struct Server {
+    index: usize,
+    address: SocketAddr,
+    has_folder: bool,
+    command: Command,
+    /// `None` once it has ended for good.
+    pid: Option<u32>,
+    restarts: Vec<Instant>,
+}
+
+impl Servers {
+    pub fn start(
+        options: &Options,
+        self_command: &[OsString],
+        environment: &Environment,
+        family: &mut Family,
+        relay: &mut Relay,
+    ) -> Result<Servers> {
+        let mut servers = Vec::new();
+        for (index, &address) in environment.servers.iter().enumerate() {
+            let folder = options.server_dir.as_deref().map(|parent| serve::folder(parent, index));
+            let has_folder = folder.is_some();
+            let mut command = command(self_command, index, address, folder, relay)
+                .map_err(Failure::to("open a pipe"))?;
+            command.envs(environment.of_servers());
+            let mut server =
+                Server { index, address, has_folder, command, pid: None, restarts: Vec::new() };
+            server.start(family)?;
+            servers.push(server);
+        }
+        Ok(Servers(servers))
+    }
+
+    /// Takes the servers' exits out of `exits`, and starts those again that lose nothing by it.
+    pub fn tend(&mut self, exits: &mut Vec<(u32, ExitStatus)>, family: &mut Family) -> Result<()> {
+        let mut outcome = Ok(());
+        for server in &mut self.0 {
+            if let Some((pid, exit)) = server.take_exit(exits) {
+                outcome = outcome.and(server.restart(pid, exit, family));
+            }
+        }
+        outcome
+    }
+
+    /// For when the ranks have ended. Those that outlast `grace` or a Ctrl-C end with the family.
+    pub fn stop(mut self, family: &mut Family, inbox: &Inbox, grace: Duration) -> Result<()> {
+        for pid in self.0.iter().filter_map(|server| server.pid) {
+            family.signal_one(pid, Signal::TERM);
+            family.signal_one(pid, Signal::CONT); // A stopped one handles nothing.
+        }
+        let (mut outcome, deadline) = (Ok(()), Instant::now() + grace);
+        while self.0.iter().any(|server| server.pid.is_some()) {
+            let patience = deadline.saturating_duration_since(Instant::now());
+            if matches!(inbox.next(patience), None | Some(Signal::INT)) {
+                say("killed the servers that did not stop when told to; --grace sets the time");
+                break;
+            }
+            let mut exits = family.reap();
+            for server in &mut self.0 {
+                // One that has only just started dies of the signal.
+                if let Some((pid, exit)) = server.take_exit(&mut exits)
+                    && exit.code().is_some_and(|code| code != 0)
+                {
+                    outcome = outcome.and(Err(server.failure(pid, exit, "")));
+                }
+            }
+        }
+        outcome
+    }
+}
+
+impl Server {
+    fn start(&mut self, family: &mut Family) -> Result<()> {
+        let Server { index, address, .. } = *self;
+        // Apart, since ranks that get a signal may still want to save a checkpoint.
+        let pid = family.spawn_apart(&mut self.command);
+        let pid = pid.map_err(Failure::to(&format!("start server {index}")))?;
+        say(&format!("server {index} (pid {pid}) is at {address}"));
+        self.pid = Some(pid);
+        Ok(())
+    }
+
+    fn take_exit(&mut self, exits: &mut Vec<(u32, ExitStatus)>) -> Option<(u32, ExitStatus)> {
+        let position = exits.iter().position(|&(pid, _)| Some(pid) == self.pid)?;
+        self.pid = None;
+        Some(exits.remove(position))
+    }
+
+    fn restart(&mut self, pid: u32, exit: ExitStatus, family: &mut Family) -> Result<()> {
+        self.restarts.retain(|time| time.elapsed() < RESTARTS_PERIOD);
+        let obstacle = if exit.signal().is_none() && !exit.success() {
+            String::new() // It has said why, and would only say so again.
+        } else if !self.has_folder {
+            ". Its tables were in memory only; with --server-dir it would be restarted".into()
+        } else if self.restarts.len() == RESTARTS_MAX {
+            format!(", and has been restarted {RESTARTS_MAX} times within an hour")
+        } else {
+            say(&format!(
+                "restarting server {}, which was pid {pid}: {}",
+                self.index,
+                fate(exit).0
+            ));
+            self.restarts.push(Instant::now());
+            return self.start(family);
+        };
+        Err(self.failure(pid, exit, &obstacle))
+    }
+
+    fn failure(&self, pid: u32, exit: ExitStatus, remark: &str) -> Failure {
+        let (fate, status) = fate(exit);
+        let message = format!("server {} (pid {pid}) has failed: {fate}{remark}", self.index);
+        Failure { message, status: status.max(1) }
+    }
+}
+
+fn command(
+    self_command: &[OsString],
+    index: usize,
+    address: SocketAddr,
+    folder: Option<PathBuf>,
+    relay: &mut Relay,
+) -> io::Result<Command> {
+    let mut command = Command::new(&self_command[0]);
+    command.args(&self_command[1..]).args(["serve", "--listen", &address.to_string()]);
+    if let Some(folder) = folder {
+        // In one argument, since a folder's name may start with a dash.
+        command.arg(OsString::from_iter(["--dir=".as_ref(), folder.as_os_str()]));
+    }
+    let output = relay.labelled_pipe(&format!("server {index}"), Stream::Stderr)?;
+    command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
+    Ok(command)
+}

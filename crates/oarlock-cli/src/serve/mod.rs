@@ -1,0 +1,209 @@
+//! `oarlock serve`: one parameter server, from reading its log to a clean stop.
+
+mod address;
+mod metrics;
+mod paddle;
+
+use std::fs::File;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, IntoRawFd};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
+use std::{env, io, thread};
+
+use oarlock_ps::server::{self, Server, SyncPolicy};
+use oarlock_sys::machine;
+use oarlock_sys::process::{self, Signal};
+use signal_hook::iterator::Signals;
+
+use self::address::Listen;
+use self::paddle::Place;
+use crate::failure::{Failure, Result};
+use crate::{say, size};
+
+/// How often the server is asked whether it can go on.
+const TICK: Duration = Duration::from_millis(250);
+
+/// The most that macOS allows. Each client takes a few.
+const DESCRIPTORS: usize = 10_240;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where to listen; port 0 takes a free one [default: 127.0.0.1:29500, or the address that
+    /// Paddle's launcher deals]
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: Option<Listen>,
+
+    /// The folder for the log and checkpoints; without one, tables are in memory only
+    #[arg(long)]
+    dir: Option<PathBuf>,
+
+    /// When the log is forced to disk, against power loss: always, never, or every so many seconds
+    /// [default: 1]
+    #[arg(long, value_name = "WHEN", value_parser = parse_sync)]
+    sync: Option<SyncPolicy>,
+
+    /// Refuse new rows once the tables take this much, such as 8G
+    #[arg(long, value_name = "SIZE", value_parser = size::parse_bytes)]
+    memory_limit: Option<usize>,
+
+    /// How many threads share a large change [default: one for each core]
+    #[arg(long, value_parser = crate::parse_count)]
+    threads: Option<usize>,
+
+    /// Compact the log once it is past this size, and twice that of the tables [default: 64M]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse_bytes)]
+    compact_after: Option<usize>,
+
+    /// Offer Prometheus metrics over HTTP here, to anyone who asks
+    #[arg(long, value_name = "HOST:PORT")]
+    metrics: Option<Listen>,
+
+    /// Listen beyond loopback although OARLOCK_SECRET is not set
+    #[arg(long)]
+    no_secret: bool,
+}
+
+/// What other threads tell the main one, which owns the server.
+enum Event {
+    Started(Box<oarlock::Result<Server>>),
+    /// Asks for the metrics. Until the server has started, it is dropped.
+    Scrape(Sender<String>),
+    /// With the reason.
+    Stop(&'static str),
+}
+
+pub fn main(options: Options) -> Result<()> {
+    fill_closed_streams();
+    machine::allow_descriptors(DESCRIPTORS);
+    let (sender, events) = mpsc::channel();
+    watch_signals(sender.clone()).map_err(Failure::to("handle signals"))?;
+
+    let place = if options.listen.is_none() { Place::find()? } else { None };
+    let settings = settings(&options, place.as_ref())?;
+    let storage = match &settings.dir {
+        Some(dir) => format!("in {}", dir.display()),
+        None => "in memory only: give --dir to keep them when it stops".into(),
+    };
+    if let Some(address) = &options.metrics {
+        let address = metrics::offer(address.resolve()?, sender.clone())?;
+        say(&format!("metrics are at http://{address}/metrics"));
+    }
+    if let Some(place) = place {
+        place.watch_trainers(sender.clone()).map_err(Failure::to("start a thread"))?;
+    }
+    // Apart, so that a signal need not wait for a long log to be read. To end in the midst of that
+    // is as safe as a kill.
+    let start = move || drop(sender.send(Event::Started(Box::new(Server::start(settings)))));
+    let starter = thread::Builder::new().spawn(start).map_err(Failure::to("start a thread"))?;
+    let server = loop {
+        let has_ended = starter.is_finished();
+        match events.recv_timeout(TICK) {
+            Ok(Event::Started(server)) => break (*server)?,
+            Ok(Event::Stop(reason)) => {
+                say(&format!("stopped while starting: {reason}"));
+                return Ok(());
+            }
+            Err(_) if has_ended => return Err(Failure::new("the server crashed while starting")),
+            Ok(Event::Scrape(_)) | Err(_) => {}
+        }
+    };
+    say(&format!("listening on {}, with {} {storage}", server.address(), server.summary()));
+    serve(server, &events)
+}
+
+/// The folder of one of a job's servers.
+pub fn folder(parent: &Path, index: usize) -> PathBuf {
+    parent.join(format!("server-{index}"))
+}
+
+fn serve(server: Server, events: &Receiver<Event>) -> Result<()> {
+    loop {
+        if let Some(fault) = server.fault() {
+            let _ = server.stop();
+            return Err(Failure::new(format!("the server can't go on: {fault}")));
+        }
+        match events.recv_timeout(TICK) {
+            Ok(Event::Scrape(answer)) => drop(answer.send(metrics::text(&server.metrics()))),
+            Ok(Event::Stop(reason)) => {
+                let summary = server.summary();
+                server.stop()?;
+                say(&format!("stopped with {summary}: {reason}"));
+                return Ok(());
+            }
+            Ok(Event::Started(_)) | Err(_) => {}
+        }
+    }
+}
+
+fn settings(options: &Options, place: Option<&Place>) -> Result<server::Options> {
+    let listen = match options.listen.as_ref().or(place.map(|place| &place.address)) {
+        Some(address) => address.resolve()?,
+        None => address::DEFAULT,
+    };
+    check_secret(listen, options.no_secret)?;
+    let mut settings = server::Options::new(listen);
+    settings.dir = options.dir.clone().or_else(|| place?.folder());
+    if settings.dir.is_none() && (options.sync.is_some() || options.compact_after.is_some()) {
+        return Err(Failure::usage("--sync and --compact-after are about the log: give --dir too"));
+    }
+    settings.sync = options.sync.unwrap_or(settings.sync);
+    settings.memory_limit = options.memory_limit.map(|bytes| bytes as u64);
+    settings.threads = options.threads;
+    if let Some(bytes) = options.compact_after {
+        settings.compact_after_bytes = bytes as u64;
+    }
+    Ok(settings)
+}
+
+fn check_secret(listen: SocketAddr, is_waived: bool) -> Result<()> {
+    let has_secret = env::var("OARLOCK_SECRET").is_ok_and(|secret| !secret.trim().is_empty());
+    if has_secret || listen.ip().to_canonical().is_loopback() {
+        return Ok(());
+    }
+    let risk = format!("whoever reaches {listen} can read and change the tables");
+    if is_waived {
+        say(&format!("there is no secret, so {risk}"));
+        return Ok(());
+    }
+    Err(Failure::usage(format!(
+        "a server beyond loopback needs a secret, or {risk}. Set OARLOCK_SECRET to the same long \
+         random text for servers and trainers, or on a network that you trust give --no-secret"
+    )))
+}
+
+fn watch_signals(events: Sender<Event>) -> io::Result<()> {
+    // Once the last two are caught, the writes that raise them just fail.
+    let wanted = [Signal::INT, Signal::TERM, Signal::HUP, Signal::PIPE, Signal::XFSZ];
+    // Under `nohup`, a hangup stays ignored.
+    let wanted = wanted.into_iter().filter(|&it| it != Signal::HUP || !process::ignores(it));
+    let mut caught = Signals::new(wanted.map(Signal::as_raw))?;
+    thread::Builder::new().spawn(move || {
+        let reasons = caught.forever().filter_map(|raw| match Signal::from_named_raw(raw)? {
+            Signal::INT => Some("it got SIGINT"),
+            Signal::TERM => Some("it got SIGTERM"),
+            Signal::HUP => Some("it got SIGHUP"),
+            _ => None,
+        });
+        reasons.map(Event::Stop).try_for_each(|stop| events.send(stop).ok())
+    })?;
+    Ok(())
+}
+
+/// Python leaves a closed stderr closed. The log would get its number, and messages with it.
+fn fill_closed_streams() {
+    let open = || File::options().read(true).write(true).open("/dev/null").ok();
+    while let Some(filler) = open().filter(|file| file.as_raw_fd() <= 2) {
+        let _ = filler.into_raw_fd();
+    }
+}
+
+fn parse_sync(text: &str) -> std::result::Result<SyncPolicy, &'static str> {
+    match (text, crate::parse_seconds(text)) {
+        ("always", _) | (_, Ok(Duration::ZERO)) => Ok(SyncPolicy::Always),
+        ("never", _) => Ok(SyncPolicy::Never),
+        (_, Ok(interval)) => Ok(SyncPolicy::Every(interval)),
+        _ => Err("give always, never, or a number of seconds such as 0.5"),
+    }
+}

@@ -1,0 +1,89 @@
+//! A server's part in a job of Paddle's launcher, in its ps mode.
+//!
+//! That launcher waits for its servers too, so they stop once the trainers have ended. Each trainer
+//! listens at the address that it was dealt, and its kernel hangs up when it ends. That side is in
+//! `python/oarlock/ps/_launcher.py`.
+
+use std::io::{self, ErrorKind, Read};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+use std::{env, thread};
+
+use oarlock::raw::{self, Address, PaddleJob};
+
+use super::Event;
+use super::address::Listen;
+use crate::failure::{Failure, Result};
+
+const REDIAL_PAUSE: Duration = Duration::from_millis(100);
+const DIAL_TIME: Duration = Duration::from_secs(1);
+
+pub struct Place {
+    pub address: Listen,
+    index: usize,
+    trainers: Vec<Address>,
+}
+
+impl Place {
+    /// `None` unless the launcher started this process as a server.
+    pub fn find() -> Result<Option<Place>> {
+        if variable("TRAINING_ROLE") != "PSERVER" {
+            return Ok(None);
+        }
+        let Some(PaddleJob { mut servers, trainers }) = raw::paddle_job()? else { return Ok(None) };
+        let (host, port) = (variable("POD_IP"), variable("PADDLE_PORT"));
+        let with_port = (0..servers.len()).filter(|&it| port.parse() == Ok(servers[it].port));
+        // POD_IP is the host's public address even where the job uses loopback.
+        let index = match Vec::from_iter(with_port)[..] {
+            [only] => Some(only),
+            ref several => several.iter().copied().find(|&it| servers[it].host == host),
+        };
+        let Some(index) = index else {
+            return Err(Failure::usage(format!(
+                "POD_IP and PADDLE_PORT say that this server is {host}:{port}, which is not in \
+                 PADDLE_PSERVERS_IP_PORT_LIST. Correct them, or give --listen"
+            )));
+        };
+        let Address { host, port } = servers.swap_remove(index);
+        Ok(Some(Place { address: Listen { host, port }, index, trainers }))
+    }
+
+    pub fn folder(&self) -> Option<PathBuf> {
+        let parent = env::var_os("OARLOCK_SERVER_DIR").filter(|it| !it.is_empty())?;
+        Some(super::folder(Path::new(&parent), self.index))
+    }
+
+    pub(super) fn watch_trainers(self, events: Sender<Event>) -> io::Result<()> {
+        if self.trainers.is_empty() {
+            return Ok(());
+        }
+        thread::Builder::new().spawn(move || {
+            let (mut uncalled, mut lifelines) = (self.trainers, Vec::new());
+            while !uncalled.is_empty() {
+                uncalled.retain(|trainer| dial(trainer).map(|it| lifelines.push(it)).is_none());
+                thread::sleep(REDIAL_PAUSE);
+            }
+            lifelines.into_iter().for_each(await_hangup);
+            drop(events.send(Event::Stop("all trainers have ended")));
+        })?;
+        Ok(())
+    }
+}
+
+fn dial(trainer: &Address) -> Option<TcpStream> {
+    let mut addresses = (trainer.host.as_str(), trainer.port).to_socket_addrs().ok()?;
+    let stream = addresses.find_map(|it| TcpStream::connect_timeout(&it, DIAL_TIME).ok())?;
+    // A call to a local port that nobody has can be given that port, and reach itself.
+    (stream.local_addr().ok() != stream.peer_addr().ok()).then_some(stream)
+}
+
+fn await_hangup(mut lifeline: TcpStream) {
+    while lifeline.read(&mut [0]).map_or_else(|it| it.kind() == ErrorKind::Interrupted, |n| n > 0) {
+    }
+}
+
+fn variable(name: &str) -> String {
+    env::var(name).unwrap_or_default()
+}
