@@ -25,13 +25,15 @@ pub fn close_at_exit(py: Python<'_>, communicator: &Arc<oarlock::Communicator>) 
 }
 
 #[pyfunction]
-fn close_all(py: Python<'_>) {
+fn close_all(py: Python<'_>) -> PyResult<()> {
     let entries = std::mem::take(&mut *entries(py));
     py.detach(|| {
         let own = entries.iter().rev().filter(|entry| entry.pid == process::id());
         own.filter_map(|entry| entry.communicator.upgrade()).for_each(|open| open.close());
     });
+    let left = crate::ps::leave_all(py);
     crate::log::close(py);
+    left
 }
 
 /// Locked only under the GIL, so that a fork never copies it locked.

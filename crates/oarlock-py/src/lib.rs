@@ -11,6 +11,7 @@ mod init;
 mod interrupt;
 mod log;
 mod operands;
+mod ps;
 mod shared;
 mod tensor;
 mod work;
@@ -22,6 +23,8 @@ mod _native {
 
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use crate::ps::{PsClient, PsTable};
     #[pymodule_export]
     use crate::{communicator::Communicator, init::init, work::Work};
 

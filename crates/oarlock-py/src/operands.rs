@@ -68,7 +68,7 @@ impl<'a, 'py> Operands<'a, 'py> {
         if !self.wait {
             self.memory.owners.push(tensor.clone().unbind());
         }
-        self.add(Name { argument, index: None }, tensor, access)
+        self.add(Name::of(argument), tensor, access)
     }
 
     /// Adds an argument that has a part for each rank: a tensor, or a list of tensors.
@@ -172,6 +172,12 @@ impl Memory {
 
     fn packed_except(&self, skipped: Access) -> impl Iterator<Item = &Packed> {
         self.packed.iter().filter(move |(_, access)| *access != skipped).map(|(packed, _)| packed)
+    }
+}
+
+impl Name {
+    pub fn of(argument: &'static str) -> Name {
+        Name { argument, index: None }
     }
 }
 

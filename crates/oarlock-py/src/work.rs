@@ -2,19 +2,23 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::time::Duration;
 
 use oarlock::raw::Pending;
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
 use crate::operands::Memory;
-use crate::{argument, interrupt};
+use crate::{argument, interrupt, ps};
 
 /// A call that is under way. Dropping it cancels nothing, and its tensors stay alive.
-#[pyclass(frozen, weakref, module = "oarlock")]
-pub struct Work {
-    call: Arc<Started>,
-    has_sender: bool,
+#[pyclass(frozen, weakref, generic, module = "oarlock")]
+pub struct Work(Kind);
+
+enum Kind {
+    OfCommunicator { call: Arc<Started>, has_sender: bool },
+    OfTable(Box<ps::Started>),
 }
 
 struct Started {
@@ -30,46 +34,70 @@ impl Work {
             unsettled(py).push(Arc::clone(&call));
             ANY_UNSETTLED.store(true, Ordering::Relaxed);
         }
-        Work { call, has_sender }
+        Work(Kind::OfCommunicator { call, has_sender })
+    }
+
+    fn has_ended(&self, py: Python<'_>) -> bool {
+        match &self.0 {
+            Kind::OfCommunicator { call, .. } => call.has_ended(),
+            Kind::OfTable(call) => call.has_ended(py),
+        }
+    }
+}
+
+impl From<ps::Started> for Work {
+    fn from(call: ps::Started) -> Work {
+        Work(Kind::OfTable(Box::new(call)))
     }
 }
 
 #[pymethods]
 impl Work {
     /// Waits for the call to end, and raises its error if it failed. Returns the sender of a
-    /// `recv`, or None. After `timeout` seconds it raises TimeoutError, which harms nothing.
-    /// Any thread may call it, any number of times.
+    /// `recv`, the array of a `pull`, or None. After `timeout` seconds it raises TimeoutError,
+    /// which harms nothing. Any thread may call it, any number of times.
     #[pyo3(signature = (timeout=None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<usize>> {
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let limit = argument::wait_limit(timeout)?;
-        let pending = &self.call.pending;
-        let result = match pending.result() {
-            Some(Ok(sender)) => Ok(Some(sender)),
-            _ => interrupt::in_core(py, || pending.wait(limit).transpose()),
+        let outcome = match &self.0 {
+            Kind::OfCommunicator { call, has_sender } => {
+                let sender = call.wait(py, limit)?;
+                sender.map(|sender| has_sender.then_some(sender).into_py_any(py)).transpose()?
+            }
+            Kind::OfTable(call) => call.wait(py, limit)?,
         };
-        settle(py);
-        let sender = result?.ok_or_else(|| {
+        outcome.ok_or_else(|| {
             let limit = limit.unwrap_or_default();
             PyTimeoutError::new_err(format!("the call is still under way after {limit:?}"))
-        })?;
-        Ok(self.has_sender.then_some(sender))
+        })
     }
 
     /// Whether the call has ended, well or badly, so that `wait` returns at once.
     fn done(&self, py: Python<'_>) -> bool {
-        let done = self.call.has_ended();
+        let done = self.has_ended(py);
         if done {
             settle(py);
         }
         done
     }
 
-    fn __repr__(&self) -> &'static str {
-        if self.call.has_ended() { "<oarlock.Work: done>" } else { "<oarlock.Work: under way>" }
+    fn __repr__(&self, py: Python<'_>) -> &'static str {
+        if self.has_ended(py) { "<oarlock.Work: done>" } else { "<oarlock.Work: under way>" }
     }
 }
 
 impl Started {
+    /// The sender, or `None` if the call is still under way after `limit`.
+    fn wait(&self, py: Python<'_>, limit: Option<Duration>) -> PyResult<Option<usize>> {
+        let pending = &self.pending;
+        let result = match pending.result() {
+            Some(Ok(sender)) => Ok(Some(sender)),
+            _ => interrupt::in_core(py, || pending.wait(limit).transpose()),
+        };
+        settle(py);
+        result
+    }
+
     fn has_ended(&self) -> bool {
         self.pending.result().is_some()
     }

@@ -42,7 +42,8 @@ class _Table:
 
     @property
     def mode(self) -> Mode:
-        return cast("Mode", _definition.decode(self._core.definition(), "mode"))
+        """The mode on the servers, which any client may have changed."""
+        return cast("Mode", _definition.decode(self._core.reopen().definition(), "mode"))
 
     def set_mode(self, mode: Mode) -> None:
         """Changes the mode for all clients, as when a job resumes with other workers."""

@@ -1,0 +1,135 @@
+//! Connecting, and the calls that are not about one table.
+
+use std::sync::Arc;
+
+use oarlock_ps::Client;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+
+use super::handle::Handle;
+use super::table::PsTable;
+use super::{exit, input};
+use crate::{argument, error, interrupt, log};
+
+/// What `oarlock.ps.Client` calls.
+#[pyclass(frozen, module = "oarlock._native")]
+pub struct PsClient(Handle<()>);
+
+#[pymethods]
+impl PsClient {
+    #[new]
+    #[pyo3(signature = (servers, worker, timeout, peer_timeout, transport, secret))]
+    fn connect(
+        py: Python<'_>,
+        servers: Option<Vec<String>>,
+        worker: Option<usize>,
+        timeout: Option<f64>,
+        peer_timeout: Option<f64>,
+        transport: Option<&str>,
+        secret: Option<&str>,
+    ) -> PyResult<PsClient> {
+        let mut builder = Client::builder().interrupt_check(interrupt::signal_check(py)?);
+        if let Some(servers) = servers {
+            builder = builder.servers(servers);
+        }
+        if let Some(worker) = worker {
+            builder = builder.worker(worker);
+        }
+        if let Some(seconds) = timeout {
+            builder = builder.timeout(argument::timeout(seconds)?);
+        }
+        if let Some(seconds) = peer_timeout {
+            builder = builder.peer_timeout(argument::duration("peer_timeout", seconds)?);
+        }
+        if let Some(name) = transport {
+            builder = builder.transport(name.parse().map_err(|it| error::to_python(py, &it))?);
+        }
+        if let Some(secret) = secret {
+            builder = builder.secret(secret);
+        }
+        log::open(py)?;
+        let client = interrupt::in_core(py, || builder.connect());
+        log::flush(py);
+        let client = Arc::new(client?);
+        exit::leave_at_exit(py, &client);
+        Ok(PsClient(Handle::new(client)))
+    }
+
+    fn worker(&self) -> Option<usize> {
+        self.0.client().worker()
+    }
+
+    fn transports(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        self.call(py, |client| Ok(client.transports().iter().map(ToString::to_string).collect()))
+    }
+
+    #[pyo3(signature = (name, definition, initial))]
+    fn declare(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        definition: &str,
+        initial: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<PsTable> {
+        let definition = serde_json::from_str(definition).map_err(refusal)?;
+        let initial = initial.map(|initial| input::floats("initial", initial)).transpose()?;
+        let initial = initial.as_deref().unwrap_or_default();
+        let table = self.call(py, |client| client.table_or_create(name, &definition, initial))?;
+        Ok(PsTable::new(self.0.beside(table)))
+    }
+
+    fn table(&self, py: Python<'_>, name: &str) -> PyResult<PsTable> {
+        Ok(PsTable::new(self.0.beside(self.call(py, |client| client.table(name))?)))
+    }
+
+    fn tables(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        self.call(py, Client::tables)
+    }
+
+    fn drop_table(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.call(py, |client| client.drop_table(name))
+    }
+
+    fn save(&self, py: Python<'_>, name: &str, meta: PyBackedBytes) -> PyResult<()> {
+        self.call(py, |client| client.save(name, &meta))
+    }
+
+    fn load(&self, py: Python<'_>, name: &str) -> PyResult<Vec<u8>> {
+        self.call(py, |client| client.load(name))
+    }
+
+    fn checkpoints(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        self.call(py, Client::checkpoints)
+    }
+
+    fn delete_checkpoint(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.call(py, |client| client.delete_checkpoint(name))
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        interrupt::in_core(py, || self.0.client().close())
+    }
+
+    fn abort(&self, py: Python<'_>) {
+        py.detach(|| self.0.client().abort());
+    }
+}
+
+impl PsClient {
+    fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl Send + FnOnce(&Client) -> oarlock_ps::Result<T>,
+    ) -> PyResult<T> {
+        self.0.refuse_if_inherited(py)?;
+        interrupt::in_core(py, || call(self.0.client()))
+    }
+}
+
+/// Python has checked a definition's types, so only a number can be too large for its field.
+pub fn refusal(error: serde_json::Error) -> PyErr {
+    let text = error.to_string();
+    let cause = text.split(" at line ").next().unwrap_or_default();
+    PyValueError::new_err(format!("a table's setting is out of range: {cause}"))
+}

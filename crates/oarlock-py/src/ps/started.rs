@@ -1,0 +1,90 @@
+//! A pull or push that is under way, whose end any thread may wait for, any number of times.
+
+use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
+use std::time::Duration;
+
+use oarlock_ps::{Result, Work};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyTuple;
+
+use super::array;
+use super::handle::Handle;
+use crate::interrupt;
+
+pub enum Started {
+    Push(Handle<Call<()>>),
+    Pull { call: Handle<Call<Vec<f32>>>, shape: Py<PyTuple>, rows: PyOnceLock<Py<PyAny>> },
+}
+
+impl Started {
+    pub fn push<T: Send>(table: &Handle<T>, work: Work<()>) -> Started {
+        Started::Push(table.beside(Call::new(work)))
+    }
+
+    pub fn pull<T: Send>(table: &Handle<T>, work: Work<Vec<f32>>, shape: Py<PyTuple>) -> Started {
+        Started::Pull { call: table.beside(Call::new(work)), shape, rows: PyOnceLock::new() }
+    }
+
+    /// What the call gives, or `None` if it is still under way after `limit`.
+    pub fn wait(&self, py: Python<'_>, limit: Option<Duration>) -> PyResult<Option<Py<PyAny>>> {
+        match self {
+            Started::Push(call) => Ok(call.wait(py, limit)?.map(|_| py.None())),
+            Started::Pull { call, shape, rows } => {
+                let Some(values) = call.wait(py, limit)? else { return Ok(None) };
+                let rows = rows.get_or_try_init(py, || {
+                    let mut values = values.lock().unwrap_or_else(PoisonError::into_inner);
+                    array::of_floats(std::mem::take(&mut values), shape.bind(py))
+                })?;
+                Ok(Some(rows.clone_ref(py)))
+            }
+        }
+    }
+
+    pub fn has_ended(&self, py: Python<'_>) -> bool {
+        match self {
+            Started::Push(call) => call.has_ended(py),
+            Started::Pull { call, .. } => call.has_ended(py),
+        }
+    }
+}
+
+/// The core's work, and then its result. Its lock is only taken without the GIL.
+pub struct Call<T> {
+    work: RwLock<Option<Work<T>>>,
+    result: OnceLock<Result<Mutex<T>>>,
+}
+
+impl<T> Call<T> {
+    fn new(work: Work<T>) -> Call<T> {
+        Call { work: RwLock::new(Some(work)), result: OnceLock::new() }
+    }
+
+    /// Whether `test` holds for the work, or the work has given its result.
+    fn ask(&self, test: impl FnOnce(&Work<T>) -> Result<bool>) -> Result<bool> {
+        self.work.read().unwrap_or_else(PoisonError::into_inner).as_ref().map_or(Ok(true), test)
+    }
+}
+
+impl<T: Send + Sync> Handle<Call<T>>
+where
+    Work<T>: Send + Sync,
+{
+    fn wait(&self, py: Python<'_>, limit: Option<Duration>) -> PyResult<Option<&Mutex<T>>> {
+        self.refuse_if_inherited(py)?;
+        interrupt::in_core(py, || {
+            if !self.ask(|work| work.wait_for(limit.unwrap_or(Duration::MAX)))? {
+                return Ok(None);
+            }
+            let result = self.result.get_or_init(|| {
+                let work = self.work.write().unwrap_or_else(PoisonError::into_inner).take();
+                work.expect("only this takes the work").wait().map(Mutex::new)
+            });
+            result.as_ref().map(Some).map_err(Clone::clone)
+        })
+    }
+
+    fn has_ended(&self, py: Python<'_>) -> bool {
+        self.is_inherited() || py.detach(|| self.ask(|work| Ok(work.is_done())).unwrap_or(true))
+    }
+}
