@@ -129,7 +129,8 @@ impl Draft {
     }
 
     /// If this fails, the old log is still in place. The folder must be synced afterwards.
-    pub(crate) fn install(self, folder: &Folder) -> io::Result<Log> {
+    pub(crate) fn install(mut self, folder: &Folder) -> io::Result<Log> {
+        self.log.append(&Entry::new(&Record::Installed, Bulk::EMPTY))?;
         self.log.file.sync_data()?;
         self.path.rename(&folder.log())?;
         Ok(self.log)

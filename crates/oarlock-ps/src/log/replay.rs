@@ -1,8 +1,10 @@
 //! Making a state from its log.
 //!
 //! A write that was cut short leaves a bad record with no good one after it. That *torn tail* was
-//! never acknowledged, and is dropped. Any other bad record is damage, and is refused.
+//! never acknowledged, and is dropped. Any other bad record is damage, and is refused. So is a log
+//! that ends within its base.
 
+use std::fmt::Display;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 
@@ -29,21 +31,23 @@ pub(crate) fn replay(
 
     let (mut state, mut bulk, mut offset) =
         (State::default(), Bulk::default(), PREAMBLE_BYTES as u64);
+    let mut has_base = false;
     loop {
-        let is_first = offset == PREAMBLE_BYTES as u64;
+        let damage = move |why: &dyn Display| damage(path, offset, has_base, why);
         let head = match read_record(&mut source, len - offset, &mut bulk).map_err(&unreadable)? {
             Ok(head) => head,
-            Err(_) if is_first => return Err(damage(path, offset, "it has no first record")),
+            Err(_) if !has_base => return Err(damage(&"it is cut short, or a checksum is wrong")),
             Err(skip) => {
                 source.seek(SeekFrom::Start(len.min(offset + skip))).map_err(&unreadable)?;
                 return match has_prefix(&mut source).map_err(&unreadable)? {
-                    true => Err(damage(path, offset, "a checksum is wrong")),
+                    true => Err(damage(&"a checksum is wrong")),
                     false => Ok((state, offset)),
                 };
             }
         };
-        let record: Record = frame::decode(&head).map_err(|why| damage(path, offset, why))?;
-        state.check(&record, &bulk).map_err(|why| damage(path, offset, why))?;
+        let record: Record = frame::decode(&head).map_err(|why| damage(&why))?;
+        state.check(&record, &bulk).map_err(|why| damage(&why))?;
+        has_base |= matches!(record, Record::Installed);
         state.apply(record, &bulk, crew).map_err(error::to("find memory for the tables"))?;
         offset += (PREFIX_BYTES + head.len() + bulk.bytes()) as u64;
         on_progress(offset, len);
@@ -106,9 +110,9 @@ fn has_prefix(source: &mut impl BufRead) -> io::Result<bool> {
     }
 }
 
-fn damage(path: &Path, offset: u64, why: impl std::fmt::Display) -> Error {
+fn damage(path: &Path, offset: u64, has_base: bool, why: &dyn Display) -> Error {
     let path = path.display();
-    let cut = match offset > PREAMBLE_BYTES as u64 {
+    let cut = match has_base {
         true => format!(", or give up the later changes with `truncate -s {offset} {path}`"),
         false => String::new(),
     };

@@ -93,7 +93,7 @@ impl State {
                 (2, dim + state_width)
             }
             Record::Seat { table, .. } => self.table(table).map(|_| (0, 0))?,
-            Record::Forget { .. } | Record::Stop => (0, 0),
+            Record::Forget { .. } | Record::Installed | Record::Stop => (0, 0),
         };
         check_bulk(bulk, widths)
     }
@@ -141,7 +141,7 @@ impl State {
             }
             Record::Seat { table, seats } => self.seat(table, seats),
             Record::Forget { client } => self.ledger.forget(client),
-            Record::Stop => {}
+            Record::Installed | Record::Stop => {}
         }
         Ok(())
     }

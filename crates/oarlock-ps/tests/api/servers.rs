@@ -13,9 +13,17 @@ pub struct Servers {
     root: PathBuf,
 }
 
+pub fn unused_path() -> PathBuf {
+    env::temp_dir().join(format!("oarlock-{}-{}", process::id(), fastrand::u64(..)))
+}
+
 impl Servers {
     pub fn new(count: usize, compact_after_bytes: u64) -> Servers {
-        let root = env::temp_dir().join(format!("oarlock-{}-{}", process::id(), fastrand::u64(..)));
+        Servers::in_folder(unused_path(), count, compact_after_bytes)
+    }
+
+    /// Their folders are `root/0`, `root/1` and so on. `root` is deleted with them.
+    pub fn in_folder(root: PathBuf, count: usize, compact_after_bytes: u64) -> Servers {
         let mut servers = Servers { running: Vec::new(), options: Vec::new(), root };
         for index in 0..count {
             let dir = Some(servers.root.join(index.to_string()));

@@ -1,0 +1,198 @@
+//! What a release stored opens in every later one.
+//!
+//! `tests/fixtures/v1` holds the folders of two servers, with every kind of record. The first log is
+//! a whole history that ends as after a kill, and the second was compacted midway. Beside them is
+//! what the tables held, bit for bit, at the end and after one more step.
+//!
+//! Never change or regenerate those files: if a test here fails, the code has broken users' data. A
+//! new version gets a folder of its own.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use oarlock_ps::server::{Options, Server};
+use oarlock_ps::{
+    Adagrad, Adam, Client, Definition, Ftrl, Init, Mode, RowwiseAdagrad, Sgd, SparseTable, Table,
+};
+
+use crate::servers::{Servers, unused_path};
+
+const SAVED: &str = include_str!("../fixtures/v1/saved.txt");
+const STEPPED: &str = include_str!("../fixtures/v1/stepped.txt");
+
+/// Between them, they have every setting away from its default.
+fn definitions() -> BTreeMap<&'static str, Definition> {
+    let (normal, uniform) = (Init::normal(0.5, 2.0, u64::MAX), Init::uniform(-1.0, 3.0, 7));
+    let sparse = |init| Definition::sparse(2).init(init);
+    let adagrad =
+        Adagrad::new(0.3).lr_decay(0.1).weight_decay(0.02).initial_accumulator_value(0.4).eps(1e-3);
+    let adam = Adam::new(0.1).betas((0.8, 0.95)).eps(1e-2).weight_decay(0.03);
+    let momentum = Sgd::new(0.2).momentum(0.9).nesterov(true).weight_decay(0.01);
+    let rowwise = RowwiseAdagrad::new(0.2).initial_accumulator_value(0.3).eps(1e-4);
+    BTreeMap::from([
+        ("adagrad", sparse(normal).optimizer(adagrad).admit_after(3).evict_after(4)),
+        ("adam", sparse(uniform).optimizer(adam).mode(Mode::sync(2))),
+        ("dense", Definition::dense([2, 2]).optimizer(adam)),
+        ("ftrl", sparse(Init::Zeros).optimizer(Ftrl::new(0.4).beta(0.7).l1(0.3).l2(0.2))),
+        ("long", Definition::dense([1025])),
+        ("momentum", sparse(uniform).optimizer(momentum).mode(Mode::stale(2, 1))),
+        // Wide enough for the order of a row's sum to count.
+        ("rowwise", Definition::sparse(35).init(normal).optimizer(rowwise).evict_after(2)),
+        ("sgd", sparse(normal).optimizer(Sgd::new(0.1).weight_decay(0.05))),
+    ])
+}
+
+#[test]
+fn the_logs_of_version_1_replay_to_the_same_bits() {
+    let servers = Servers::in_folder(copy_of(&[("0", "0"), ("1", "1")]), 2, u64::MAX);
+    let client = servers.builder().worker(0).connect().unwrap();
+    check(&client, SAVED);
+    // Only the logs' seats say that worker 1 has left, and is not to be waited for.
+    step(&client);
+    check(&client, STEPPED);
+}
+
+#[test]
+fn a_checkpoint_of_version_1_loads_on_fewer_and_on_more_servers() {
+    for count in [1, 3] {
+        let shelves = [("0/checkpoints", "0/checkpoints"), ("1/checkpoints", "0/checkpoints")];
+        let servers = Servers::in_folder(copy_of(&shelves), count, u64::MAX);
+        let client = servers.connect();
+        assert_eq!(client.load("saved").unwrap(), b"epoch 3");
+        check(&client, SAVED);
+        for name in ["adam", "momentum"] {
+            sparse(&client, name).set_mode(Mode::Async).unwrap();
+        }
+        step(&client);
+        assert_eq!(describe(&client), STEPPED);
+    }
+}
+
+#[test]
+fn a_later_version_is_refused_and_left_as_it_is() {
+    let root = copy_of(&[("0/checkpoints", "0/checkpoints"), ("1/checkpoints", "0/checkpoints")]);
+    let servers = Servers::in_folder(root.clone(), 1, u64::MAX);
+    let part = fs::read_dir(root.join("0/checkpoints/saved")).unwrap().next().unwrap().unwrap();
+    replace(&part.path(), br#""version":"1""#, br#""version":"9""#);
+
+    let dir = root.join("later");
+    copy(&fixtures().join("0"), &dir);
+    let log = replace(&dir.join("log"), b"oarlock log\n\x01", b"oarlock log\n\x09");
+    let options = Options { dir: Some(dir.clone()), ..Options::new(([127, 0, 0, 1], 0).into()) };
+
+    for refusal in [servers.connect().load("saved").err(), Server::start(options).err()] {
+        let words = refusal.unwrap().to_string();
+        assert!(words.contains("has format version 9") && words.contains("install"), "{words}");
+    }
+    assert_eq!(fs::read(dir.join("log")).unwrap(), log);
+}
+
+/// Such as a copy that was interrupted. Its rows were acknowledged long before.
+#[test]
+fn a_compacted_log_that_lacks_some_of_its_rows_does_not_pass_for_torn() {
+    let dir = copy_of(&[("1", "")]);
+    let log = fs::read(dir.join("log")).unwrap();
+    let head = log.windows(9).rposition(|it| it == br#""restore""#).unwrap() - 1;
+    let options = Options { dir: Some(dir.clone()), ..Options::new(([127, 0, 0, 1], 0).into()) };
+    // Between two records, and within one.
+    for len in [head - 20, head] {
+        fs::write(dir.join("log"), &log[..len]).unwrap();
+        let words = Server::start(options.clone()).err().unwrap().to_string();
+        assert!(words.contains("is damaged") && !words.contains("truncate"), "{words}");
+    }
+    fs::remove_dir_all(dir).unwrap();
+}
+
+fn check(client: &Client, expected: &str) {
+    for (name, definition) in definitions() {
+        match client.table(name).unwrap() {
+            Table::Sparse(table) => assert_eq!(*table.definition(), definition),
+            Table::Dense(table) => assert_eq!(*table.definition(), definition),
+            _ => unreachable!(),
+        }
+    }
+    assert_eq!(describe(client), expected);
+}
+
+/// Meets rows, candidates with one push and with two, and a new key. The rows that it leaves out
+/// are evicted by their stamps.
+fn step(client: &Client) {
+    let keys = [0, 2, 3, 5, 6, 100, u64::MAX];
+    for name in ["adagrad", "adam", "ftrl", "momentum", "rowwise", "sgd"] {
+        let table = sparse(client, name);
+        table.push(&keys, &gradients(keys.len() * table.dim())).unwrap();
+    }
+    let Table::Dense(table) = client.table("dense").unwrap() else { panic!() };
+    table.push(&gradients(4)).unwrap();
+}
+
+fn gradients(count: usize) -> Vec<f32> {
+    (0..count).map(|at| (at * 7 % 11) as f32 / 3.0 - 1.5).collect()
+}
+
+fn describe(client: &Client) -> String {
+    let bits =
+        |row: &[f32]| String::from_iter(row.iter().map(|it| format!(" {:08x}", it.to_bits())));
+    let mut text = String::new();
+    for name in client.tables().unwrap() {
+        match client.table(&name).unwrap() {
+            Table::Sparse(table) => {
+                let (steps, lr) = (table.steps().unwrap(), table.lr().unwrap());
+                text += &format!("{name}: {steps} steps, lr {lr}\n");
+                let mut rows = BTreeMap::new();
+                for (keys, values) in table.scan().map(Result::unwrap) {
+                    rows.extend(keys.into_iter().zip(values.chunks(table.dim()).map(bits)));
+                }
+                text.extend(rows.iter().map(|(key, row)| format!("  {key}:{row}\n")));
+            }
+            // Two rows, of which the second is padded.
+            Table::Dense(table) if name == "long" => {
+                assert_eq!(table.pull().unwrap(), Vec::from_iter((0..1025_u16).map(f32::from)))
+            }
+            Table::Dense(table) => {
+                let (steps, values) = (table.steps().unwrap(), bits(&table.pull().unwrap()));
+                text += &format!("{name}: {steps} steps\n {values}\n");
+            }
+            _ => unreachable!(),
+        }
+    }
+    text
+}
+
+fn sparse(client: &Client, name: &str) -> SparseTable {
+    let Table::Sparse(table) = client.table(name).unwrap() else { panic!("{name} is dense") };
+    table
+}
+
+fn fixtures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v1")
+}
+
+/// A new folder, with each of these folders of the fixtures at another place in it.
+fn copy_of(folders: &[(&str, &str)]) -> PathBuf {
+    let root = unused_path();
+    folders.iter().for_each(|(from, to)| copy(&fixtures().join(from), &root.join(to)));
+    root
+}
+
+fn copy(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        if from.is_dir() {
+            copy(&from, &to)
+        } else {
+            fs::write(to, fs::read(from).unwrap()).unwrap()
+        }
+    }
+}
+
+/// Returns what the file then holds.
+fn replace(path: &Path, old: &[u8], new: &[u8]) -> Vec<u8> {
+    let mut bytes = fs::read(path).unwrap();
+    let at = bytes.windows(old.len()).position(|it| it == old).unwrap();
+    bytes[at..][..new.len()].copy_from_slice(new);
+    fs::write(path, &bytes).unwrap();
+    bytes
+}
