@@ -11,6 +11,7 @@ use oarlock_link::Credentials;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{Contents, Part};
+use crate::definition::Layout;
 use crate::state::{Edit, Membership, Receipt};
 use crate::table::{Header, Section};
 use crate::{Definition, Transport};
@@ -80,18 +81,18 @@ pub(crate) enum Request {
     /// With keys.
     Pull {
         table: String,
-        dim: usize,
+        layout: Layout,
         makes_rows: bool,
     },
     /// Asks for a `Piece`.
     Scan {
         table: String,
-        dim: usize,
+        layout: Layout,
         cursor: u64,
     },
     Edit {
         table: String,
-        dim: usize,
+        layout: Layout,
         edit: Edit,
         number: u64,
         era: u64,
@@ -163,6 +164,7 @@ pub(crate) enum Answer {
     Reached {
         receipts: Vec<Receipt>,
         tables: Vec<String>,
+        era: u64,
     },
     /// With the bytes of `meta`.
     Contents {
@@ -180,6 +182,14 @@ pub(crate) struct Standing {
     pub(crate) has_tables: bool,
     /// A connected client that uses the server's roster.
     pub(crate) user: Option<String>,
+    pub(crate) is_loading: bool,
+}
+
+impl Standing {
+    /// Whether nothing depends on the server's roster.
+    pub(crate) fn is_free(&self) -> bool {
+        !self.has_tables && self.user.is_none()
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -34,7 +34,13 @@ pub(crate) fn write(
         scrap.rename(&path)?;
         [Some(folder), Some(shelf), shelf.parent()].into_iter().flatten().try_for_each(sync_folder)
     };
-    attempt().map_err(error::to(format!("write {}", path.display())))
+    attempt().map_err(|cause| {
+        error::system(format!(
+            "it could not write {}: {cause}. Make room on that disk, and save again. The earlier \
+             checkpoints are unchanged",
+            path.display()
+        ))
+    })
 }
 
 fn fill(

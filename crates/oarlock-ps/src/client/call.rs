@@ -43,6 +43,8 @@ pub(super) struct Tally {
     unanswered: usize,
     /// Each server's bytes that are done, and all.
     pub(super) progress: Vec<(u64, u64)>,
+    /// Set whenever a server says that it waits for other clients.
+    pub(super) is_held_up: bool,
 }
 
 impl Errand {
@@ -70,7 +72,12 @@ impl Call {
             rows: Mutex::default(),
             dim: 0,
             unseen: Arc::clone(&shared.unseen),
-            tally: Mutex::new(Tally { outcomes, unanswered: count, progress: vec![(0, 0); count] }),
+            tally: Mutex::new(Tally {
+                outcomes,
+                unanswered: count,
+                progress: vec![(0, 0); count],
+                is_held_up: false,
+            }),
             ended: Condvar::new(),
         }
     }

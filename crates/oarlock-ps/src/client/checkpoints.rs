@@ -1,18 +1,19 @@
 //! The client's side of saves and loads. `server::saving` and `server::loading` tell the steps.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::call::Errand;
 use super::core::{Core, TICK, unexpected};
+use super::joining;
 use crate::checkpoint::{META_BYTES_MAX, Part};
 use crate::frame::Bulk;
 use crate::progress::Progress;
 use crate::protocol::{Answer, Fed, Request};
 use crate::state::{self, Membership, Receipt};
 use crate::table::Header;
-use crate::{ErrorKind, Result, batch, error, lock, name};
+use crate::{ErrorKind, Result, batch, error, name};
 
 /// How long a save waits for a table that only some servers have, which a client may be making.
 const DISCORD_LIMIT: Duration = Duration::from_secs(5);
@@ -67,6 +68,17 @@ impl Shelves {
         Ok((0..whole.count).map(locate).collect())
     }
 
+    /// On macOS two such names would share a folder, and a save of one would delete the other.
+    fn check_case(&self, name: &str) -> Result<()> {
+        let mut names = self.parts.keys().map(|part| &part.checkpoint);
+        let Some(twin) = names.find(|it| *it != name && it.eq_ignore_ascii_case(name)) else {
+            return Ok(());
+        };
+        Err(error::argument(format!(
+            "{name:?} differs only in case from the checkpoint {twin:?}: choose another name"
+        )))
+    }
+
     /// A part of the same save that no server has.
     fn missing(&self, part: &Part) -> Option<Part> {
         let siblings = (0..part.count).map(|index| Part { index, ..part.clone() });
@@ -89,7 +101,9 @@ pub(super) fn save(core: &Core, name: &str, meta: &[u8]) -> Result<()> {
     let delete = |id, and_earlier| Request::Delete { checkpoint: name.into(), id, and_earlier };
     let id = persist(core, || {
         let cut = pause(core, &subject)?;
-        let id = next_id(&Shelves::list(core, &subject)?);
+        let shelves = Shelves::list(core, &subject)?;
+        shelves.check_case(name)?;
+        let id = next_id(&shelves);
         let write = |index| {
             let part = Part { id, checkpoint: name.into(), count: core.servers(), index };
             let request = Request::Write { part, cut: cut.clone(), meta_bytes: meta.len() };
@@ -115,9 +129,10 @@ pub(super) fn load(core: &Core, name: &str) -> Result<Vec<u8>> {
         (0..core.servers())
             .try_for_each(|at| core.ask_one(&subject, at, &stage, Bulk::default()).map(drop))?;
         feed(core, &subject, parts, &tables, total_bytes)?;
-        ask_with_progress(core, &subject, core.to_all(&Request::Install))?;
+        let installed = ask_with_progress(core, &subject, core.to_all(&Request::Install));
+        core.shared.is_in_doubt.store(installed.is_err(), Relaxed);
+        installed?;
         core.shared.era.store(era, Relaxed);
-        *lock(&core.shared.discord) = None;
         Ok(meta)
     })
 }
@@ -155,35 +170,38 @@ fn tell_all(core: &Core, request: &Request) {
 fn pause(core: &Core, subject: &str) -> Result<Vec<Receipt>> {
     let began_at = Instant::now();
     loop {
-        let (mut cut, mut lists) = (HashMap::new(), Vec::new());
+        let (mut cut, mut lists, mut eras) = (BTreeMap::new(), Vec::new(), BTreeSet::new());
         for server in 0..core.servers() {
             let (answer, _) = core.ask_one(subject, server, &Request::Pause, Bulk::default())?;
-            let Answer::Reached { receipts, tables } = answer else { return Err(unexpected()) };
+            let Answer::Reached { receipts, tables, era } = answer else {
+                return Err(unexpected());
+            };
             for Receipt { client, number } in receipts {
-                cut.entry(client)
-                    .and_modify(|last: &mut u64| *last = number.max(*last))
-                    .or_insert(number);
+                let last = cut.entry(client).or_insert(number);
+                *last = number.max(*last);
             }
             lists.push(tables);
+            eras.insert(era);
         }
-        let Some(odd) = lists
-            .iter()
-            .flatten()
-            .find(|it| !lists.iter().all(|list| list.binary_search(it).is_ok()))
-        else {
+        let is_on_all = |table: &&String| lists.iter().all(|it| it.binary_search(table).is_ok());
+        let odd = lists.iter().flatten().find(|table| !is_on_all(table));
+        if odd.is_none() && eras.len() == 1 {
             return Ok(cut
                 .into_iter()
                 .map(|(client, number)| Receipt { client, number })
                 .collect());
-        };
-        if began_at.elapsed() >= DISCORD_LIMIT {
-            let why = format!(
-                "{subject} failed: only some servers have the table {odd:?}. Declare it again, or drop it"
-            );
-            return Err(error::mismatch(why));
         }
         tell_all(core, &Request::Cancel);
-        core.sleep(TICK)?;
+        match odd {
+            _ if eras.len() > 1 => joining::confirm(core)?,
+            Some(odd) if began_at.elapsed() >= DISCORD_LIMIT => {
+                return Err(error::mismatch(format!(
+                    "{subject} failed: only some servers have the table {odd:?}. Declare it again, \
+                     or drop it"
+                )));
+            }
+            _ => core.sleep(TICK)?,
+        }
     }
 }
 

@@ -87,7 +87,9 @@ impl Conversation<'_> {
                 self.finish(outcome.map(|answer| (answer, bulk)).map_err(raw::error))?
             }
             Reply::Waiting(awaited) => {
-                let waited = self.oldest()?.made_at.elapsed();
+                let oldest = self.oldest()?;
+                oldest.call.tally().is_held_up = true;
+                let waited = oldest.made_at.elapsed();
                 self.driver.report(waited, WARNING_DELAY, &format!("it waits for {awaited}"))
             }
             Reply::Progress { done_bytes, total_bytes } => {

@@ -13,6 +13,7 @@ use oarlock_sys::fork::{Generation, ParentOnly};
 use super::call::{Call, Errand};
 use super::driver::Driver;
 use super::lane::{Lane, Queue};
+use crate::definition::Layout;
 use crate::frame::Bulk;
 use crate::protocol::{Answer, Hello, Request};
 use crate::state::Edit;
@@ -40,8 +41,8 @@ pub(super) struct Shared {
     /// The last that each server has told of, and the last that any has.
     pub(super) eras: Box<[AtomicU64]>,
     pub(super) era: AtomicU64,
-    /// Why only a load can make these servers usable.
-    pub(super) discord: Mutex<Option<Error>>,
+    /// Whether the servers' shares may not fit together, so that only a load can be of use.
+    pub(super) is_in_doubt: AtomicBool,
     /// The error of an edit that nobody waited for.
     pub(super) unseen: Arc<Mutex<Option<Error>>>,
     pub(super) has_failed: AtomicBool,
@@ -104,7 +105,7 @@ impl Core {
             fabric: OnceLock::new(),
             roster: OnceLock::new(),
             era: AtomicU64::default(),
-            discord: Mutex::default(),
+            is_in_doubt: AtomicBool::default(),
             unseen: Arc::default(),
             has_failed: AtomicBool::default(),
             fault: OnceLock::new(),
@@ -140,13 +141,13 @@ impl Core {
     /// Refuses a call on tables while the servers' shares don't fit together.
     pub(super) fn check_accord(&self) -> Result<()> {
         self.check_process()?;
-        let Some(discord) = lock(&self.shared.discord).clone() else { return Ok(()) };
-        // Another client may have loaded a checkpoint.
-        if super::joining::is_in_accord(self)? {
-            *lock(&self.shared.discord) = None;
-            return Ok(());
+        let Shared { eras, is_in_doubt, .. } = &**self.shared;
+        let is_of_one_era = eras.iter().all(|era| era.load(Relaxed) == eras[0].load(Relaxed));
+        if is_in_doubt.load(Relaxed) || !is_of_one_era {
+            super::joining::confirm(self)?;
+            is_in_doubt.store(false, Relaxed);
         }
-        Err(discord)
+        Ok(())
     }
 
     pub(super) fn new_call(&self, subject: String, errands: Vec<Errand>) -> Call {
@@ -171,14 +172,14 @@ impl Core {
         &self,
         subject: String,
         table: &str,
-        dim: usize,
+        layout: Layout,
         edit: Edit,
         shares: Vec<Bulk>,
     ) -> Result<Arc<Call>> {
         self.check_accord()?;
         let era = self.shared.era.load(Relaxed);
         let mut edits = self.hold_edits()?;
-        let request = Request::Edit { table: table.into(), dim, edit, number: *edits + 1, era };
+        let request = Request::Edit { table: table.into(), layout, edit, number: *edits + 1, era };
         let errands = shares.into_iter().enumerate().map(|(at, it)| Errand::new(at, &request, it));
         self.submit(self.new_call(subject, errands.collect())).inspect(|_| *edits += 1)
     }
@@ -277,8 +278,12 @@ impl Core {
         errands.retain(|errand| is_awaited || lanes[errand.server].queue().is_connected());
         let call = Arc::new(self.new_call("leaving".into(), errands));
         (0..call.errands.len()).for_each(|at| lanes[call.errands[at].server].submit(&call, at));
-        let has_left =
-            self.wait_for(&call, if is_awaited { LEAVE_LIMIT } else { IDLE_LEAVE_LIMIT })?;
+        let limit = if is_awaited { LEAVE_LIMIT } else { IDLE_LEAVE_LIMIT };
+        let mut has_left = self.wait_for(&call, limit)?;
+        // A server that is writing a checkpoint takes the leave afterwards.
+        while is_awaited && !has_left && std::mem::take(&mut call.tally().is_held_up) {
+            has_left = self.wait_for(&call, limit)?;
+        }
         if is_awaited && !has_left {
             raw::warn(
                 "a server could not be told that this worker leaves, and may take it for dead",

@@ -99,7 +99,11 @@ impl Handle {
         check_count(keys)?;
         self.core.check_accord()?;
         let (dim, servers) = (self.dim, self.core.servers());
-        let request = Request::Pull { table: self.name.clone(), dim, makes_rows };
+        let request = Request::Pull {
+            table: self.name.clone(),
+            layout: self.definition.layout.clone(),
+            makes_rows,
+        };
         let errands = match servers {
             1 => vec![Errand::new(0, &request, Bulk::of_keys(keys.to_vec()))],
             _ => spread(keys, servers, &request),
@@ -152,7 +156,8 @@ impl Handle {
     ) -> Result<Work<()>> {
         check_size(&shares)?;
         let subject = format!("{action} {:?}", self.name);
-        let call = self.core.edit(subject, &self.name, self.dim, edit, shares)?;
+        let call =
+            self.core.edit(subject, &self.name, self.definition.layout.clone(), edit, shares)?;
         Ok(Work { core: Arc::clone(&self.core), call, finish: Box::new(|_| ()) })
     }
 

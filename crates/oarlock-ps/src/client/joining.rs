@@ -6,26 +6,27 @@ use std::time::{Duration, Instant};
 use super::checkpoints::Shelves;
 use super::core::{Core, TICK, unexpected};
 use crate::protocol::{Answer, Request, Standing};
-use crate::{Error, Result, error, lock};
+use crate::{Error, Result, error};
 
 const SUBJECT: &str = "connecting";
 
-/// How long a discord may be due to a load that is just ending, or a client that has just died.
+/// How long a discord may be due to a load that begins again, or a client that has just died.
 const DISCORD_GRACE: Duration = Duration::from_millis(300);
 
 pub(super) fn join(core: &Core) -> Result<()> {
-    let mut standings = ask(core, &Request::Survey)?;
-    let roster = Vec::from_iter(standings.iter().map(|standing| standing.store));
-    let began_at = Instant::now();
-    let discord = loop {
-        let is_free = |it: &Standing| !it.has_tables && it.user.is_none();
-        let enlists = standings.iter().all(|it| it.membership.roster == roster || is_free(it))
+    let stores = |standings: &[Standing]| Vec::from_iter(standings.iter().map(|it| it.store));
+    let (mut standings, mut patience) = (ask(core, &Request::Survey)?, Patience::new());
+    let (roster, discord) = loop {
+        let roster = stores(&standings);
+        let enlists = standings.iter().all(|it| it.membership.roster == roster || it.is_free())
             && (standings.iter().all(|it| !it.has_tables)
                 || !standings.iter().any(is_foreign(&roster)));
         standings = ask(core, &Request::Join { roster: roster.clone(), enlists })?;
         match discord(core, &roster, &standings) {
-            Some(_) if began_at.elapsed() < DISCORD_GRACE => core.sleep(TICK)?,
-            discord => break discord,
+            // A server has come back empty while another was awaited.
+            _ if stores(&standings) != roster => {}
+            Some(_) if patience.lasts(core, &standings) => core.sleep(TICK)?,
+            discord => break (roster, discord),
         }
     };
     if let Some(discord) = discord {
@@ -34,7 +35,7 @@ pub(super) fn join(core: &Core) -> Result<()> {
         if is_in_use || Shelves::list(core, SUBJECT)?.whole().is_empty() {
             return Err(discord);
         }
-        *lock(&core.shared.discord) = Some(discord);
+        core.shared.is_in_doubt.store(true, Relaxed);
     }
     core.shared.era.store(standings[0].membership.era, Relaxed);
     core.shared.roster.get_or_init(|| roster.clone());
@@ -42,9 +43,38 @@ pub(super) fn join(core: &Core) -> Result<()> {
     ask(core, &Request::Join { roster, enlists: false }).map(drop)
 }
 
-pub(super) fn is_in_accord(core: &Core) -> Result<bool> {
-    let roster = core.shared.roster.get().ok_or_else(unexpected)?;
-    Ok(discord(core, roster, &ask(core, &Request::Survey)?).is_none())
+/// Fails if the servers' shares don't fit together, and no load is about to make them.
+pub(super) fn confirm(core: &Core) -> Result<()> {
+    let (roster, mut patience) =
+        (core.shared.roster.get().ok_or_else(unexpected)?, Patience::new());
+    loop {
+        let standings = ask(core, &Request::Survey)?;
+        match discord(core, roster, &standings) {
+            Some(_) if patience.lasts(core, &standings) => core.sleep(TICK)?,
+            discord => return discord.map_or(Ok(()), Err),
+        }
+    }
+}
+
+/// For how long a discord is waited out.
+struct Patience {
+    began_at: Instant,
+    /// Since when it has been seen with no load under way.
+    unexplained_since: Option<Instant>,
+}
+
+impl Patience {
+    fn new() -> Patience {
+        Patience { began_at: Instant::now(), unexplained_since: None }
+    }
+
+    fn lasts(&mut self, core: &Core, standings: &[Standing]) -> bool {
+        if standings.iter().any(|it| it.is_loading) {
+            self.unexplained_since = None;
+            return self.began_at.elapsed() < core.shared.service.timeout();
+        }
+        self.unexplained_since.get_or_insert_with(Instant::now).elapsed() < DISCORD_GRACE
+    }
 }
 
 fn is_foreign(roster: &[u64]) -> impl Fn(&Standing) -> bool {
@@ -83,8 +113,8 @@ fn discord(core: &Core, roster: &[u64], standings: &[Standing]) -> Option<Error>
                     addresses[at]
                 ),
                 None => format!(
-                    "{} is not one of the servers with which {witness} shares its tables: it has been \
-                 replaced by an empty one, or has the wrong --dir",
+                    "{} is not one of the servers with which {witness} shares its tables: it has \
+                     been replaced by an empty one, or has the wrong --dir",
                     addresses[at]
                 ),
             }

@@ -23,6 +23,7 @@ pub use sparse::{Scan, SparseTable};
 pub use work::Work;
 
 use self::core::{Core, Shared};
+use crate::definition::Layout;
 use crate::frame::Bulk;
 use crate::state::Edit;
 use crate::{Definition, Result, Transport, error, name};
@@ -120,7 +121,9 @@ impl Client {
             return Err(name::unknown("table", name, &names));
         }
         let shares = vec![Bulk::default(); self.core.servers()];
-        let call = self.core.edit(format!("dropping {name:?}"), name, 0, Edit::Drop, shares)?;
+        let any_layout = Layout::Sparse(0);
+        let call =
+            self.core.edit(format!("dropping {name:?}"), name, any_layout, Edit::Drop, shares)?;
         self.core.finish(&call).map(drop)
     }
 
@@ -151,8 +154,11 @@ impl Client {
         self.core.shared.hello.worker
     }
 
-    /// The path to each server.
+    /// The path to each server. A forked child has none.
     pub fn transports(&self) -> Vec<Transport> {
+        if self.core.check_process().is_err() {
+            return Vec::new();
+        }
         self.core.shared.lanes.iter().map(|lane| lane.queue().transport).collect()
     }
 

@@ -130,9 +130,13 @@ impl SparseTable {
 
 impl Scan {
     fn fetch(&mut self) -> Result<Bulk> {
-        let Handle { core, name, dim, .. } = &self.table;
+        let Handle { core, name, dim, definition } = &self.table;
         core.check_accord()?;
-        let request = Request::Scan { table: name.clone(), dim: *dim, cursor: self.cursor };
+        let request = Request::Scan {
+            table: name.clone(),
+            layout: definition.layout.clone(),
+            cursor: self.cursor,
+        };
         match core.ask_one(
             &format!("the scan of {name:?}"),
             self.server,

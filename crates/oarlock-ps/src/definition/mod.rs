@@ -3,6 +3,8 @@
 mod init;
 mod optimizer;
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 pub use init::Init;
@@ -49,6 +51,25 @@ pub struct Definition {
 pub(crate) enum Layout {
     Sparse(usize),
     Dense(Vec<usize>),
+}
+
+impl Layout {
+    /// The values in a row.
+    pub(crate) fn dim(&self) -> usize {
+        match self {
+            Layout::Sparse(dim) => *dim,
+            Layout::Dense(shape) => shape.iter().product::<usize>().min(DENSE_ROW_VALUES),
+        }
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Layout::Sparse(dim) => write!(f, "sparse with dim {dim}"),
+            Layout::Dense(shape) => write!(f, "dense with shape {shape:?}"),
+        }
+    }
 }
 
 /// How the pushes of a table's workers wait for each other. Workers are numbered from 0.
@@ -153,10 +174,7 @@ impl Definition {
 
     /// The values in a row.
     pub(crate) fn dim(&self) -> usize {
-        match &self.layout {
-            Layout::Sparse(dim) => *dim,
-            Layout::Dense(shape) => shape.iter().product::<usize>().min(DENSE_ROW_VALUES),
-        }
+        self.layout.dim()
     }
 
     /// The optimizer's values for a row.
@@ -196,12 +214,8 @@ impl Definition {
     /// In what a client's `wish` differs from this.
     pub(crate) fn differences(&self, wish: &Definition) -> Vec<String> {
         let fields = |it: &Definition| {
-            let layout = match &it.layout {
-                Layout::Sparse(dim) => format!("sparse with dim {dim}"),
-                Layout::Dense(shape) => format!("dense with shape {shape:?}"),
-            };
             [
-                ("it is", layout),
+                ("it is", it.layout.to_string()),
                 ("its optimizer is", it.optimizer.map_or("none".into(), |it| format!("{it:?}"))),
                 ("its init is", format!("{:?}", it.init)),
                 ("its mode is", format!("{:?}", it.mode)),

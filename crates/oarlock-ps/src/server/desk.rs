@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::Result;
 use crate::frame::Bulk;
@@ -11,8 +11,13 @@ use crate::log::{Draft, Log};
 use crate::protocol::Hello;
 use crate::state::Receipt;
 
-/// How many lost clients are remembered, to name them.
-const LOST_MAX: usize = 1 << 16;
+/// How long a client whose connection has ended may take to make another.
+pub(super) const REDIAL_GRACE: Duration = Duration::from_secs(2);
+
+/// The same, for all clients of a server that has just started.
+const RESTART_GRACE: Duration = Duration::from_secs(15);
+
+const ABSENCES_MAX: usize = 1 << 16;
 
 #[derive(Default)]
 pub(super) struct Desk {
@@ -24,8 +29,8 @@ pub(super) struct Desk {
     pub(super) pause: Option<Pause>,
     /// Those that are connected.
     pub(super) clients: HashMap<u64, Presence>,
-    /// When each client's connection ended, unless it had left.
-    pub(super) lost: HashMap<u64, Instant>,
+    /// When each of the others' connections ended, and for how long it may be expected back.
+    pub(super) absences: HashMap<u64, (Instant, Duration)>,
     /// The pushes that wait for their step, by table and worker.
     pub(super) offers: HashMap<String, BTreeMap<usize, Offer>>,
 }
@@ -80,10 +85,18 @@ impl Desk {
         !pause.is_writing && (receipts.is_empty() || receipts.iter().any(is_within))
     }
 
-    pub(super) fn record_loss(&mut self, client: u64) {
-        if self.lost.len() >= LOST_MAX {
-            self.lost.clear();
+    pub(super) fn dismiss(&mut self, client: u64, has_left: bool) {
+        self.clients.remove(&client);
+        if self.absences.len() >= ABSENCES_MAX {
+            self.absences.clear();
         }
-        self.lost.insert(client, Instant::now());
+        let grace = if has_left { Duration::ZERO } else { REDIAL_GRACE };
+        self.absences.insert(client, (Instant::now(), grace));
+    }
+
+    /// Since when a client has been gone. `None` if it is connected, or may be about to be.
+    pub(super) fn gone_since(&self, client: u64, started_at: Instant) -> Option<Instant> {
+        let (since, grace) = *self.absences.get(&client).unwrap_or(&(started_at, RESTART_GRACE));
+        (!self.clients.contains_key(&client) && since.elapsed() >= grace).then_some(since)
     }
 }

@@ -4,9 +4,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use super::desk::{Desk, Offer};
-use super::session::{Look, Session};
+use super::session::Session;
 use super::store::Store;
+use super::waiting::Look;
 use super::workers::Worker;
+use crate::definition::Layout;
 use crate::error::require;
 use crate::frame::Bulk;
 use crate::protocol::Status;
@@ -17,7 +19,7 @@ use crate::{Definition, ErrorKind, Mode, Result, batch, error};
 /// A request for an edit.
 pub(super) struct Order {
     pub(super) table: String,
-    pub(super) dim: usize,
+    pub(super) layout: Layout,
     pub(super) edit: Edit,
     pub(super) number: u64,
     pub(super) era: u64,
@@ -43,7 +45,7 @@ impl Session<'_> {
         definition: Definition,
         bulk: &Bulk,
     ) -> Result<Status> {
-        let (store, mut desk) = (self.store, self.await_turn()?);
+        let (store, mut desk) = (self.store, self.await_no_save()?);
         self.check_roster(&store.read().membership)?;
         let existing = store.read().tables.get(&table).map(|it| it.header.definition.clone());
         match &existing {
@@ -81,7 +83,10 @@ impl Session<'_> {
                 (desk, outcome)
             }
         };
-        self.presence(&mut desk).into_iter().for_each(|presence| presence.handled = order.number);
+        // An edit whose connection has ended will come again.
+        if let Some(presence) = self.presence(&mut desk).filter(|_| self.broken.is_none()) {
+            presence.handled = order.number;
+        }
         if order.edit == Edit::Push && outcome.is_ok() {
             store.counters.pushed_rows.fetch_add(rows, Relaxed);
         }
@@ -118,7 +123,7 @@ impl Attempt<'_> {
             Some(true) => return Ok(None),
             Some(false) => {
                 return Err(error::system(
-                    "it refused this, and the reason was lost with the connection",
+                    "it refused this change, and the reason was lost with the connection. Repeat it",
                 ));
             }
             None => {}
@@ -128,13 +133,10 @@ impl Attempt<'_> {
             return Err(error::new(ErrorKind::Aborted, why));
         }
         // A table that was cut short in the making is not on all servers.
-        if self.order.edit == Edit::Drop && !state.tables.contains_key(&self.order.table) {
+        if self.order.edit == Edit::Drop {
             return Ok(Some(Mode::Async));
         }
-        let table = state.table(&self.order.table)?;
-        if table.dim() != self.order.dim && self.order.edit != Edit::Drop {
-            return Err(super::reading::replaced(table, self.order.dim));
-        }
+        let table = state.table_as(&self.order.table, &self.order.layout)?;
         let widths = state::check_edit(table, self.order.edit)?;
         if self.offered.is_none() {
             state::check_bulk(self.bulk, widths)?;
@@ -182,11 +184,11 @@ impl Attempt<'_> {
         number: usize,
         workers: usize,
     ) -> Result<Look<()>> {
-        let table = &self.order.table;
+        let (table, era, dim) = (&self.order.table, self.order.era, self.order.layout.dim());
         let is_ours = |offer: &Offer| self.is_offered_as(offer);
         if !desk.offers.get(table).and_then(|offers| offers.get(&number)).is_some_and(is_ours) {
             self.withdraw(desk);
-            state::check_bulk(self.bulk, (1, self.order.dim))?;
+            state::check_bulk(self.bulk, (1, dim))?;
             let offers = desk.offers.entry(table.clone()).or_default();
             if offers.contains_key(&number) {
                 return Ok(Look::Blocked(
@@ -196,21 +198,12 @@ impl Attempt<'_> {
             }
             let (bulk, outcome) =
                 (std::mem::take(self.bulk), Arc::clone(self.offered.insert(Arc::default())));
-            offers.insert(
-                number,
-                Offer {
-                    receipt: self.receipt,
-                    era: self.order.era,
-                    dim: self.order.dim,
-                    bulk,
-                    outcome,
-                },
-            );
+            offers.insert(number, Offer { receipt: self.receipt, era, dim, bulk, outcome });
         }
         let state = self.store.read();
         let (seats, offers) = (state.seats(table), &desk.offers[table]);
         // An offer from before a load, or a drop, is about to be withdrawn.
-        let is_current = |offer: &Offer| (offer.era, offer.dim) == (self.order.era, self.order.dim);
+        let is_current = |offer: &Offer| (offer.era, offer.dim) == (era, dim);
         let is_awaited = |worker: &usize| match offers.get(worker) {
             Some(offer) => !is_current(offer),
             None => seats.get(worker).is_none_or(|seat| !seat.has_left),
@@ -229,7 +222,7 @@ impl Attempt<'_> {
             Record::Edit { table: table.clone(), edit: Edit::Push, receipts, seats: Seats::new() };
         let outcome = match &offers[..] {
             [only] => self.store.commit(desk, record, &only.bulk),
-            _ => self.store.commit(desk, record, &mean(&offers, self.order.dim)),
+            _ => self.store.commit(desk, record, &mean(&offers, dim)),
         };
         offers.iter().for_each(|offer| _ = offer.outcome.set(outcome.clone()));
         self.store.notify();
@@ -238,10 +231,9 @@ impl Attempt<'_> {
 
     /// Takes back the offer, if there is one. Returns its outcome if it is too late for that.
     fn withdraw(&mut self, desk: &mut Desk) -> Option<Result<()>> {
-        let offers = desk.offers.get_mut(&self.order.table).into_iter();
-        for (_, offer) in
-            Vec::from_iter(offers.flat_map(|it| it.extract_if(.., |_, it| self.is_offered_as(it))))
-        {
+        let offers = desk.offers.get_mut(&self.order.table)?;
+        let ours = offers.extract_if(.., |_, offer| self.is_offered_as(offer)).next();
+        if let Some((_, offer)) = ours {
             *self.bulk = offer.bulk;
         }
         self.offered.take()?.get().cloned()

@@ -7,14 +7,15 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::desk::Desk;
-use super::session::{Look, Session};
+use super::session::Session;
+use super::waiting::Look;
 use crate::checkpoint::{Part, Reader};
 use crate::frame::Bulk;
 use crate::log::{Draft, Entry};
 use crate::protocol::{Answer, Fed};
 use crate::state::{Membership, Record, State};
 use crate::table::{Crew, Header, Section};
-use crate::{ErrorKind, Result, batch, error};
+use crate::{Result, batch, error};
 
 /// How long a load waits for the other clients to hear of it. One that is stopped may be later, and
 /// has a push refused that it need not have.
@@ -103,7 +104,7 @@ impl Session<'_> {
     pub(super) fn install(&mut self) -> Result<()> {
         let store = self.store;
         self.load()?.draft.log.file.sync_data().map_err(|it| store.unwritten(it))?;
-        let mut desk = self.await_turn()?;
+        let mut desk = self.await_no_save()?;
         let Some(Load { mut draft, outline, .. }) = self.load.take() else { return Ok(()) };
         desk.is_loading = false;
         // Edits have been applied since the staging began, and may yet be sent again.
@@ -127,8 +128,6 @@ impl Session<'_> {
     }
 
     fn load(&mut self) -> Result<&mut Load> {
-        self.load
-            .as_mut()
-            .ok_or_else(|| error::new(ErrorKind::LinkFailed, "the connection was lost"))
+        self.load.as_mut().ok_or_else(error::connection_lost)
     }
 }

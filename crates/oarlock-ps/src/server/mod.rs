@@ -9,11 +9,14 @@ mod door;
 mod editing;
 mod loading;
 mod metrics;
+mod presence;
 mod reading;
+mod roster;
 mod saving;
 mod session;
 mod store;
 mod upkeep;
+mod waiting;
 mod workers;
 
 use std::net::SocketAddr;

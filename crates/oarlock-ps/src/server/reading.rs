@@ -3,11 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::session::Session;
+use crate::Result;
+use crate::definition::Layout;
 use crate::frame::Bulk;
 use crate::protocol::{Answer, Status};
 use crate::state::{Record, State};
 use crate::table::{Section, Table};
-use crate::{Error, Result, error};
 
 /// A pull is gathered and sent in pieces that stay in the cache. The client copies one while the
 /// next is gathered, and a slow client holds no lock.
@@ -31,17 +32,19 @@ impl Session<'_> {
     pub(super) fn pull(
         &mut self,
         name: String,
-        dim: usize,
+        layout: &Layout,
         keys: &[u64],
         makes_rows: bool,
     ) -> Result<()> {
         let store = self.store;
-        let is_admitted = self.table(&store.read(), &name, dim)?.header.definition.admit_after == 1;
+        let is_admitted =
+            self.table(&store.read(), &name, layout)?.header.definition.admit_after == 1;
+        let dim = layout.dim();
         let (keys_per_piece, mut missing) = ((PULL_PIECE_BYTES / 4 / dim).max(1), Vec::new());
         self.scratch.resize(self.scratch.len().max(keys_per_piece * dim), 0.0);
         for keys in keys.chunks(keys_per_piece) {
             let state = store.read();
-            let table = self.table(&state, &name, dim)?;
+            let table = self.table(&state, &name, layout)?;
             table.pull(keys, &mut self.scratch[..keys.len() * dim], &mut missing);
             drop(state);
             self.send_rows(keys.len() * dim)?;
@@ -51,36 +54,34 @@ impl Session<'_> {
             return Ok(());
         }
         let mut desk = self.await_turn()?;
-        let missing = self.table(&store.read(), &name, dim)?.missing(&missing);
+        let missing = self.table(&store.read(), &name, layout)?.missing(&missing);
         store.commit(&mut desk, Record::Make { table: name }, &Bulk::of_keys(missing))
     }
 
     pub(super) fn scan(
         &self,
         name: &str,
-        dim: usize,
+        layout: &Layout,
         cursor: u64,
         reply: &mut Bulk,
     ) -> Result<Answer> {
         let next;
-        (*reply, next) = self.table(&self.store.read(), name, dim)?.export(Section::Rows, cursor);
+        (*reply, next) =
+            self.table(&self.store.read(), name, layout)?.export(Section::Rows, cursor);
         let rows = reply.words.len() / 2;
         reply.words.truncate(rows);
-        reply.floats.truncate(rows * dim);
+        reply.floats.truncate(rows * layout.dim());
         Ok(Answer::Piece { next })
     }
 
-    /// The table that a client knows by this name and `dim`.
-    pub(super) fn table<'s>(&self, state: &'s State, name: &str, dim: usize) -> Result<&'s Table> {
+    /// The table that a client knows by this name and layout.
+    pub(super) fn table<'s>(
+        &self,
+        state: &'s State,
+        name: &str,
+        layout: &Layout,
+    ) -> Result<&'s Table> {
         self.check_roster(&state.membership)?;
-        let table = state.table(name)?;
-        if table.dim() == dim { Ok(table) } else { Err(replaced(table, dim)) }
+        state.table_as(name, layout)
     }
-}
-
-pub(super) fn replaced(table: &Table, dim: usize) -> Error {
-    error::mismatch(format!(
-        "the table has been replaced by one with rows of {}, not {dim}. Open it again",
-        table.dim()
-    ))
 }

@@ -8,7 +8,9 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::desk::{Desk, Pause};
-use super::session::{Look, Session};
+use super::session::Session;
+use super::store::{DeskGuard, Store};
+use super::waiting::Look;
 use crate::checkpoint::{self, META_BYTES_MAX, Part};
 use crate::frame::Bulk;
 use crate::protocol::Answer;
@@ -18,10 +20,7 @@ use crate::{ErrorKind, Result, error};
 /// How long training stands still for a client that does not go on with its save.
 const PAUSE_LIMIT: Duration = Duration::from_secs(60);
 
-/// How long a cut waits for a client that is not connected. It may have died amid an edit.
-const ABSENCE_GRACE: Duration = Duration::from_secs(5);
-
-impl Session<'_> {
+impl<'a> Session<'a> {
     pub(super) fn shelf(&self) -> Result<Vec<Part>> {
         self.store.folder.as_ref().map_or(Ok(Vec::new()), |it| checkpoint::list(&it.checkpoints()))
     }
@@ -34,19 +33,35 @@ impl Session<'_> {
     pub(super) fn pause(&mut self) -> Result<Answer> {
         self.store.folder()?;
         let client = self.hello.client;
-        let is_free =
-            |desk: &Desk| desk.pause().is_none_or(|it| it.client == client && !it.is_writing);
-        let look =
-            |desk: &mut Desk| Ok(if is_free(desk) { Look::Ready(()) } else { Look::saving() });
-        let (mut desk, ()) = self.wait_until(look)?;
+        let is_ours = |pause: &Pause| pause.client == client && !pause.is_writing;
+        let mut desk = self.await_save(|desk| desk.pause().is_none_or(is_ours))?;
         let state = self.store.read();
         self.check_roster(&state.membership)?;
         let lapses_at = Instant::now() + PAUSE_LIMIT;
         desk.pause = Some(Pause { client, cut: HashMap::new(), is_writing: false, lapses_at });
         self.is_pausing = true;
-        let receipt = |&client| Receipt { client, number: state.ledger.last(client) };
-        let receipts = desk.clients.keys().map(receipt).filter(|it| it.number > 0).collect();
-        Ok(Answer::Reached { receipts, tables: state.tables.keys().cloned().collect() })
+        // One that is dialing again may have an edit here that it has yet to send to another server.
+        let is_alive = |it: &Receipt| desk.gone_since(it.client, self.store.started_at).is_none();
+        Ok(Answer::Reached {
+            receipts: state.ledger.receipts().filter(is_alive).collect(),
+            tables: state.tables.keys().cloned().collect(),
+            era: state.membership.era,
+        })
+    }
+
+    /// Takes the desk for a change that no cut covers: a new table, or a load. Amid a save, that
+    /// would be in some parts only.
+    pub(super) fn await_no_save(&mut self) -> Result<DeskGuard<'a>> {
+        let (store, client) = (self.store, self.hello.client);
+        // The save may in turn need a later request of this client, and must then begin again.
+        let yields = |pause: &Pause| {
+            let is_behind = |last: &u64| store.read().ledger.last(client) < *last;
+            !pause.is_writing
+                && (pause.client == client || pause.cut.get(&client).is_some_and(is_behind))
+        };
+        let mut desk = self.await_save(|desk| desk.pause().is_none_or(yields))?;
+        desk.pause = None;
+        Ok(desk)
     }
 
     pub(super) fn write(
@@ -60,7 +75,7 @@ impl Session<'_> {
         let meta = meta.ok_or_else(|| error::argument("the meta is too long"));
         let outcome = meta.and_then(|meta| {
             if !self.is_pausing {
-                return Err(error::new(ErrorKind::LinkFailed, "the connection was lost"));
+                return Err(error::connection_lost());
             }
             self.reach(cut)?;
             let (store, shelf) = (self.store, self.store.folder()?.checkpoints());
@@ -84,33 +99,35 @@ impl Session<'_> {
 
     /// Admits the edits of the cut, and then none at all.
     fn reach(&mut self, cut: Vec<Receipt>) -> Result<()> {
-        let (store, client, began_at) = (self.store, self.hello.client, Instant::now());
+        let (store, client) = (self.store, self.hello.client);
         let mut unsaid = Some(cut.iter().map(|it| (it.client, it.number)).collect());
         let look = |desk: &mut Desk| {
+            let awaited = cut.iter().find_map(|receipt| awaited(store, desk, *receipt));
             let is_paused = desk.pause().is_some_and(|pause| pause.client == client);
             let Some(pause) = desk.pause.as_mut().filter(|_| is_paused) else {
-                let why = "its pause for the save ran out, since a client stood still. Save again";
-                return Err(error::new(ErrorKind::Timeout, why));
+                // The client begins again after an error of this kind.
+                return Err(error::new(
+                    ErrorKind::LinkFailed,
+                    "its pause was cut short. Save again",
+                ));
             };
             if let Some(cut) = unsaid.take() {
                 pause.cut = cut;
                 store.notify();
             }
-            let state = store.read();
-            let awaited = cut
-                .iter()
-                .filter(|it| state.ledger.last(it.client) < it.number)
-                .find_map(|it| match desk.clients.get(&it.client) {
-                    Some(presence) => {
-                        (presence.handled < it.number).then_some(&*presence.hello.process)
-                    }
-                    None => (began_at.elapsed() < ABSENCE_GRACE).then_some("not connected"),
-                });
             pause.is_writing = awaited.is_none();
-            Ok(awaited.map_or(Look::Ready(()), |process| {
-                Look::Blocked(format!("the rest of a push from a client ({process})"), Vec::new())
-            }))
+            Ok(awaited.map_or(Look::Ready(()), |awaited| Look::Blocked(awaited, Vec::new())))
         };
         self.wait_until(look).map(drop)
     }
+}
+
+/// Names an edit of the cut, if it is still to come. Its client may have died amid sending it.
+fn awaited(store: &Store, desk: &Desk, Receipt { client, number }: Receipt) -> Option<String> {
+    let process = match desk.clients.get(&client) {
+        _ if store.read().ledger.last(client) >= number => None,
+        Some(presence) => (presence.handled < number).then_some(&*presence.hello.process),
+        None => desk.gone_since(client, store.started_at).is_none().then_some("not connected"),
+    };
+    Some(format!("the rest of a push from a client ({})", process?))
 }

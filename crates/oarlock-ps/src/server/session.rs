@@ -4,21 +4,18 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use oarlock::raw::{self, Failure, words};
+use oarlock::raw;
 use oarlock_link::Stream;
 
-use super::desk::{Desk, Presence};
+use super::editing::Order;
 use super::loading::Load;
-use super::store::{DeskGuard, Store};
+use super::presence;
+use super::store::Store;
 use crate::frame::{self, Bulk};
-use crate::protocol::{Answer, Greeting, Hello, Reply, Request, Standing, VERSION, Welcome};
-use crate::state::{Membership, Record};
-use crate::{ErrorKind, Result, error};
-
-/// How often a client hears from a request that takes long.
-const NOTE_PERIOD: Duration = Duration::from_millis(200);
+use crate::protocol::{Answer, Greeting, Hello, Reply, Request, VERSION};
+use crate::{Result, error};
 
 const PROCESS_BYTES_MAX: usize = 512;
 
@@ -29,20 +26,14 @@ pub(super) struct Session<'a> {
     pub(super) is_pausing: bool,
     /// For the rows of a pull.
     pub(super) scratch: Vec<f32>,
-    stream: Stream,
-    is_superseded: Arc<AtomicBool>,
-    told_era: u64,
-    noted_at: Instant,
-    has_left: bool,
+    /// Set when the same client connects again.
+    pub(super) is_superseded: Arc<AtomicBool>,
+    pub(super) has_left: bool,
+    pub(super) noted_at: Instant,
     /// Why the connection has ended in the midst of a request.
-    broken: Option<io::Error>,
-}
-
-/// What came of looking at the desk.
-pub(super) enum Look<T> {
-    Ready(T),
-    /// What is waited for, and the workers among that.
-    Blocked(String, Vec<usize>),
+    pub(super) broken: Option<io::Error>,
+    stream: Stream,
+    told_era: u64,
 }
 
 pub(super) fn serve(
@@ -57,7 +48,17 @@ pub(super) fn serve(
         return Err(frame::nonsense("a name is too long"));
     }
     let is_superseded = Arc::default();
-    let welcome = admit(store, &hello, &is_superseded);
+    let welcome = match presence::admit(store, &hello, &is_superseded) {
+        Ok(welcome) => welcome,
+        Err(why) => {
+            return frame::send(
+                &mut stream,
+                &Err::<(), _>(raw::failure(&why)),
+                Bulk::EMPTY,
+                is_wanted,
+            );
+        }
+    };
     let mut session = Session {
         store,
         hello,
@@ -66,46 +67,16 @@ pub(super) fn serve(
         scratch: Vec::new(),
         stream,
         is_superseded,
-        told_era: welcome.as_ref().map_or(0, |welcome| welcome.membership.era),
+        told_era: welcome.membership.era,
         noted_at: Instant::now(),
         has_left: false,
         broken: None,
     };
-    session.send(&welcome, Bulk::EMPTY)?;
-    welcome.map_or(Ok(()), |_| session.run())
+    session.send(&Ok::<_, ()>(welcome), Bulk::EMPTY)?;
+    session.run()
 }
 
-fn admit(
-    store: &Store,
-    hello: &Hello,
-    is_superseded: &Arc<AtomicBool>,
-) -> Result<Welcome, Failure> {
-    let mut desk = store.desk();
-    if let Some(earlier) = desk.clients.get(&hello.client) {
-        if earlier.hello.place != hello.place {
-            is_superseded.store(true, Relaxed);
-            let why = "it is in the list of servers twice: list each once";
-            return Err(raw::failure(&error::argument(why)));
-        }
-        earlier.is_superseded.store(true, Relaxed);
-    }
-    let state = store.read();
-    let (membership, last_applied) = (state.membership.clone(), state.ledger.last(hello.client));
-    let presence = Presence {
-        hello: hello.clone(),
-        is_superseded: Arc::clone(is_superseded),
-        since: if hello.roster.is_empty() { Instant::now() } else { store.started_at },
-        handled: last_applied,
-        era: membership.era,
-        pushed: Default::default(),
-    };
-    desk.clients.insert(hello.client, presence);
-    desk.lost.remove(&hello.client);
-    store.notify();
-    Ok(Welcome { store: state.store, membership, last_applied })
-}
-
-impl<'a> Session<'a> {
+impl Session<'_> {
     fn run(&mut self) -> io::Result<()> {
         let mut bulk = Bulk::default();
         while self.is_wanted() {
@@ -142,7 +113,7 @@ impl<'a> Session<'a> {
             Request::Survey => Ok(Answer::Standing(self.standing(&self.store.desk()))),
             Request::Join { roster, enlists } => self.join(roster, enlists).map(Answer::Standing),
             Request::Adopt { era } => {
-                self.update_presence(|presence| presence.era = era);
+                self.adopt(era);
                 Ok(Answer::Nothing)
             }
             Request::Leave => self.leave().map(done),
@@ -151,12 +122,12 @@ impl<'a> Session<'a> {
             Request::Declare { table, definition } => {
                 self.declare(table, definition, bulk).map(Answer::Status)
             }
-            Request::Pull { table, dim, makes_rows } => {
-                self.pull(table, dim, &bulk.words, makes_rows).map(done)
+            Request::Pull { table, layout, makes_rows } => {
+                self.pull(table, &layout, &bulk.words, makes_rows).map(done)
             }
-            Request::Scan { table, dim, cursor } => self.scan(&table, dim, cursor, reply),
-            Request::Edit { table, dim, edit, number, era } => {
-                self.edit(super::editing::Order { table, dim, edit, number, era }, bulk).map(done)
+            Request::Scan { table, layout, cursor } => self.scan(&table, &layout, cursor, reply),
+            Request::Edit { table, layout, edit, number, era } => {
+                self.edit(Order { table, layout, edit, number, era }, bulk).map(done)
             }
             Request::Shelf => self.shelf().map(Answer::Parts),
             Request::Pause => self.pause(),
@@ -178,101 +149,6 @@ impl<'a> Session<'a> {
         }
     }
 
-    fn standing(&self, desk: &Desk) -> Standing {
-        let state = self.store.read();
-        let (membership, has_tables) = (state.membership.clone(), !state.tables.is_empty());
-        let is_user = |hello: &&Hello| {
-            hello.client != self.hello.client
-                && !hello.roster.is_empty()
-                && hello.roster == membership.roster
-        };
-        let user = desk.clients.values().map(|it| &it.hello).find(is_user);
-        Standing {
-            user: user.map(|it| it.process.clone()),
-            store: state.store,
-            membership,
-            has_tables,
-        }
-    }
-
-    /// A server takes a new roster only while nothing depends on its old one.
-    fn join(&mut self, roster: Vec<u64>, enlists: bool) -> Result<Standing> {
-        let (store, mut desk) = (self.store, self.await_turn()?);
-        let Standing { membership, has_tables, user, .. } = self.standing(&desk);
-        if enlists && membership.roster != roster && !has_tables && user.is_none() {
-            let membership = Membership { roster: roster.clone(), era: 0 };
-            store.commit(&mut desk, Record::Enlist(membership), Bulk::EMPTY)?;
-        }
-        self.hello.roster = roster;
-        self.presence(&mut desk).into_iter().for_each(|it| it.hello = self.hello.clone());
-        Ok(self.standing(&desk))
-    }
-
-    /// Refuses a client whose keys would go to other servers than those of the tables did.
-    pub(super) fn check_roster(&self, membership: &Membership) -> Result<()> {
-        if !self.hello.roster.is_empty() && self.hello.roster == membership.roster {
-            return Ok(());
-        }
-        Err(error::mismatch(
-            "its tables are now shared among other servers than this client lists. Connect again, \
-             with the list of the client that loaded a checkpoint",
-        ))
-    }
-
-    fn leave(&mut self) -> Result<()> {
-        let mut desk = self.await_turn()?;
-        self.vacate_seats(&mut desk)?;
-        let client = self.hello.client;
-        if self.store.read().ledger.last(client) > 0 {
-            self.store.commit(&mut desk, Record::Forget { client }, Bulk::EMPTY)?;
-        }
-        // Its client may connect again at once, with another list.
-        self.presence(&mut desk).into_iter().for_each(|presence| presence.hello.roster.clear());
-        self.has_left = true;
-        Ok(())
-    }
-
-    /// Takes the desk, at a time when no checkpoint is being written.
-    pub(super) fn await_turn(&mut self) -> Result<DeskGuard<'a>> {
-        let look =
-            |desk: &mut Desk| Ok(if desk.admits(&[]) { Look::Ready(()) } else { Look::saving() });
-        Ok(self.wait_until(look)?.0)
-    }
-
-    /// Looks again whenever the desk changes, and meanwhile tells the client what holds it up.
-    pub(super) fn wait_until<T>(
-        &mut self,
-        mut look: impl FnMut(&mut Desk) -> Result<Look<T>>,
-    ) -> Result<(DeskGuard<'a>, T)> {
-        let (store, began_at) = (self.store, Instant::now());
-        let (mut desk, mut noted_at) = (store.desk(), began_at);
-        while self.is_wanted() {
-            let (awaited, workers) = match look(&mut desk)? {
-                Look::Ready(value) => return Ok((desk, value)),
-                Look::Blocked(awaited, workers) => (awaited, workers),
-            };
-            if began_at.elapsed() >= self.hello.timeout {
-                let limit = words::seconds(self.hello.timeout);
-                let why = format!(
-                    "it waited {limit} for {awaited}. Raise OARLOCK_TIMEOUT to wait longer"
-                );
-                return Err(error::blaming(ErrorKind::Timeout, workers, why));
-            } else if noted_at.elapsed() >= NOTE_PERIOD {
-                drop(desk);
-                self.note(&Reply::Waiting(awaited))?;
-                (desk, noted_at) = (store.desk(), Instant::now());
-            } else {
-                desk = store.wait(desk, NOTE_PERIOD.min(self.hello.timeout));
-            }
-        }
-        Err(self.break_off(io::ErrorKind::ConnectionAborted.into()))
-    }
-
-    pub(super) fn report_progress(&mut self, done_bytes: u64, total_bytes: u64) -> Result<()> {
-        let is_due = self.noted_at.elapsed() >= NOTE_PERIOD;
-        if is_due { self.note(&Reply::Progress { done_bytes, total_bytes }) } else { Ok(()) }
-    }
-
     /// Sends the first `count` values of the scratch, as rows of a pull.
     pub(super) fn send_rows(&mut self, count: usize) -> Result<()> {
         let sizes = frame::Sizes { floats: count as u32, ..Default::default() };
@@ -285,27 +161,19 @@ impl<'a> Session<'a> {
         sent.map_err(|cause| self.break_off(cause))
     }
 
-    /// `None` once the client has connected again.
-    pub(super) fn presence<'d>(&self, desk: &'d mut Desk) -> Option<&'d mut Presence> {
-        desk.clients.get_mut(&self.hello.client).filter(|_| !self.is_superseded.load(Relaxed))
-    }
-
-    pub(super) fn update_presence(&self, update: impl FnOnce(&mut Presence)) {
-        self.presence(&mut self.store.desk())
-            .into_iter()
-            .zip([update])
-            .for_each(|(it, update)| update(it));
-        self.store.notify();
-    }
-
-    fn note(&mut self, reply: &Reply) -> Result<()> {
+    /// Tells the client how its request is doing, and fails if nobody listens.
+    pub(super) fn note(&mut self, reply: &Reply) -> Result<()> {
         self.noted_at = Instant::now();
-        let sent = if self.is_wanted() {
-            self.stream.examine()
-        } else {
-            Err(io::ErrorKind::ConnectionAborted.into())
-        };
-        sent.and_then(|()| self.send(reply, Bulk::EMPTY)).map_err(|cause| self.break_off(cause))
+        self.check_wanted()?;
+        let sent = self.stream.examine().and_then(|()| self.send(reply, Bulk::EMPTY));
+        sent.map_err(|cause| self.break_off(cause))
+    }
+
+    pub(super) fn check_wanted(&mut self) -> Result<()> {
+        match self.is_wanted() {
+            true => Ok(()),
+            false => Err(self.break_off(io::ErrorKind::ConnectionAborted.into())),
+        }
     }
 
     fn break_off(&mut self, cause: io::Error) -> crate::Error {
@@ -323,25 +191,5 @@ impl<'a> Session<'a> {
 
     fn parts(&mut self) -> (&mut Stream, impl Fn() -> bool) {
         (&mut self.stream, || !self.store.is_stopping() && !self.is_superseded.load(Relaxed))
-    }
-}
-
-impl<T> Look<T> {
-    pub(super) fn saving() -> Look<T> {
-        Look::Blocked("a checkpoint to be saved".into(), Vec::new())
-    }
-}
-
-impl Drop for Session<'_> {
-    fn drop(&mut self) {
-        self.cancel();
-        let (mut desk, client) = (self.store.desk(), self.hello.client);
-        if self.presence(&mut desk).is_some() {
-            desk.clients.remove(&client);
-            if !self.has_left {
-                desk.record_loss(client);
-            }
-        }
-        self.store.notify();
     }
 }

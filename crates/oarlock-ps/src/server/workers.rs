@@ -1,22 +1,17 @@
 //! Who a table's workers are, and which of them are late or lost.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use oarlock::raw::words;
 
-use super::desk::Desk;
-use super::session::{Look, Session};
+use super::desk::{Desk, REDIAL_GRACE};
+use super::session::Session;
 use super::store::Store;
+use super::waiting::Look;
 use crate::frame::Bulk;
 use crate::protocol::Hello;
 use crate::state::{Record, Seat, Seats};
 use crate::{ErrorKind, Mode, Result, error};
-
-/// How long a client whose connection has ended may take to make another.
-const REDIAL_GRACE: Duration = Duration::from_secs(2);
-
-/// The same, for all clients of a server that has just started.
-const RESTART_GRACE: Duration = Duration::from_secs(15);
 
 /// A client, as it asks for a seat.
 pub(super) struct Worker {
@@ -67,7 +62,9 @@ impl Worker {
         let number = self.number.unwrap_or_else(any);
         error::require(number < workers, || {
             format!(
-                "this is worker {number}, but the table has {workers}, from 0: connect with `worker` set"
+                "this is worker {number}, but the table's workers are 0 to {}: connect with \
+                 another `worker`, or set another mode",
+                workers - 1
             )
         })?;
         let holder = seats.get(&number).cloned();
@@ -100,16 +97,9 @@ impl Worker {
     ) -> Result<Look<T>> {
         let since = desk.clients.get(&self.client).map_or(store.started_at, |it| it.since);
         let is_lost = |number: &usize| {
-            let Some(seat) = seats.get(number) else { return false };
-            let (lost_at, grace) = match desk.lost.get(&seat.client) {
-                Some(&lost_at) => (lost_at, REDIAL_GRACE),
-                None => (store.started_at, RESTART_GRACE),
-            };
-            let is_it =
-                |hello: &Hello| hello.client == seat.client || hello.worker == Some(*number);
-            since <= lost_at
-                && lost_at.elapsed() >= grace
-                && !desk.clients.values().any(|it| is_it(&it.hello))
+            let gone =
+                seats.get(number).and_then(|it| desk.gone_since(it.client, store.started_at));
+            gone.is_some_and(|gone| since <= gone) && !is_restarted(desk, *number)
         };
         let name = |number| match seats.get(&number) {
             Some(seat) => format!("worker {number} ({})", seat.process),
@@ -131,7 +121,7 @@ impl Worker {
     /// The holder's host may be gone, which takes the peer timeout to show.
     fn await_seat<T>(&self, store: &Store, number: usize, holder: &Seat) -> Result<Look<T>> {
         let holder = format!("worker {number} ({})", holder.process);
-        if self.asked_at.elapsed() <= store.service.probing().timeout + REDIAL_GRACE {
+        if self.asked_at.elapsed() <= store.service.probing().timeout.saturating_add(REDIAL_GRACE) {
             return Ok(Look::Blocked(format!("another {holder} to end"), vec![number]));
         }
         let why = format!(
@@ -158,18 +148,31 @@ fn is_free(desk: &Desk, seat: &Seat) -> bool {
     seat.has_left || !desk.clients.contains_key(&seat.client)
 }
 
+fn is_restarted(desk: &Desk, worker: usize) -> bool {
+    desk.clients.values().any(|it| it.hello.worker == Some(worker))
+}
+
 impl Session<'_> {
+    /// The last worker to leave also vacates the seats of the dead. That ends the job, or the next
+    /// one's first worker would not wait for those that had left this one.
     pub(super) fn vacate_seats(&self, desk: &mut Desk) -> Result<()> {
         let state = self.store.read();
-        let vacate = |table: &String| {
-            let ours =
-                state.seats(table).iter().filter(|(_, seat)| seat.client == self.hello.client);
-            let seats: Seats = ours
-                .map(|(number, seat)| (*number, Seat { has_left: true, ..seat.clone() }))
-                .collect();
-            (!seats.is_empty()).then(|| Record::Seat { table: table.clone(), seats })
+        let is_ours = |seat: &Seat| seat.client == self.hello.client;
+        let is_over = |(&number, seat): (&usize, &Seat)| {
+            let is_gone = desk.gone_since(seat.client, self.store.started_at).is_some();
+            is_ours(seat) || seat.has_left || is_gone && !is_restarted(desk, number)
         };
-        let records = Vec::from_iter(state.tables.keys().filter_map(vacate));
+        let mut records = Vec::new();
+        for (name, table) in &state.tables {
+            let mut seats = state.seats(name).clone();
+            if seats.values().any(is_ours) {
+                let is_last = table.header.definition.mode.workers() == Some(seats.len())
+                    && seats.iter().all(is_over);
+                seats.retain(|_, seat| is_last || is_ours(seat));
+                seats.values_mut().for_each(|seat| seat.has_left = true);
+                records.push(Record::Seat { table: name.clone(), seats });
+            }
+        }
         drop(state);
         records.into_iter().try_for_each(|record| self.store.commit(desk, record, Bulk::EMPTY))
     }

@@ -33,6 +33,11 @@ impl Ledger {
         self.accounts.get(&client).map_or(0, |account| account.last)
     }
 
+    /// Each client's last edit that was applied.
+    pub(crate) fn receipts(&self) -> impl Iterator<Item = Receipt> {
+        self.accounts.iter().map(|(&client, account)| Receipt { client, number: account.last })
+    }
+
     /// Whether an edit was applied. `None` if it is new.
     pub(crate) fn outcome(&self, receipt: Receipt) -> Option<bool> {
         let account = self.accounts.get(&receipt.client)?;
@@ -48,7 +53,9 @@ impl Ledger {
         *account = Account { last: number, applied, touched: self.edits };
         if self.accounts.len() > CLIENTS_MAX {
             let oldest = self.accounts.iter().min_by_key(|(_, account)| account.touched);
-            oldest.map(|(client, _)| *client).into_iter().for_each(|client| self.forget(client));
+            if let Some((&client, _)) = oldest {
+                self.forget(client);
+            }
         }
     }
 

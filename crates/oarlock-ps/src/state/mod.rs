@@ -10,10 +10,11 @@ use std::io;
 pub(crate) use ledger::{Ledger, WINDOW};
 pub(crate) use record::{Edit, Membership, Receipt, Record, Seat, Seats};
 
+use crate::definition::Layout;
 use crate::error::require;
 use crate::frame::Bulk;
 use crate::table::{Crew, Section, Table};
-use crate::{Result, name};
+use crate::{Result, error, name};
 
 pub(crate) const TABLES_MAX: usize = 4096;
 pub(crate) const SERVERS_MAX: usize = 1024;
@@ -31,6 +32,17 @@ pub(crate) struct State {
 impl State {
     pub(crate) fn table(&self, name: &str) -> Result<&Table> {
         self.tables.get(name).ok_or_else(|| name::unknown("table", name, self.tables.keys()))
+    }
+
+    /// The table that a client knows by this name and layout.
+    pub(crate) fn table_as(&self, name: &str, layout: &Layout) -> Result<&Table> {
+        let table = self.table(name)?;
+        match &table.header.definition.layout {
+            ours if ours == layout => Ok(table),
+            ours => Err(error::mismatch(format!(
+                "a drop or a load has replaced the table by one that is {ours}. Open it again"
+            ))),
+        }
     }
 
     pub(crate) fn seats(&self, table: &str) -> &Seats {
@@ -183,7 +195,7 @@ impl State {
 pub(crate) fn check_edit(table: &Table, edit: Edit) -> Result<(usize, usize)> {
     let optimizer = || {
         let why = "the table has no optimizer: declare it with one, or use assign";
-        table.header.definition.optimizer.ok_or_else(|| crate::error::argument(why))
+        table.header.definition.optimizer.ok_or_else(|| error::argument(why))
     };
     Ok(match edit {
         Edit::Push => optimizer().map(|_| (1, table.dim()))?,
