@@ -29,7 +29,7 @@ def connect(
     identifies this process across restarts, and defaults to the launcher's rank. The other options
     are those of `oarlock.init`.
     """
-    _launcher.serve_if_asked()
+    _launcher.serve_if_asked(secret)
     if isinstance(servers, str):
         servers = [address.strip() for address in servers.split(",")]
     addresses = None if servers is None else list(servers)

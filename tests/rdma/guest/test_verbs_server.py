@@ -1,0 +1,43 @@
+"""A parameter server over RDMA."""
+
+import numpy as np
+import pytest
+
+from harness import here, verbs
+from harness.job import PATIENCE_S
+from harness.servers import Servers
+from harness.tables import count, counted, counters
+from oarlock import ps
+
+ROWS, DIM = 2000, 32
+PACKET_BYTES_MAX = 4096
+
+
+def test_rows_cross_the_cable_before_and_after_a_restart(network, hosts, tmp_path):
+    [trainer], away = hosts(1), network.hosts[1]
+    settings = {"OARLOCK_SECRET": "known", "OARLOCK_PEER_TIMEOUT": 20}
+    place = {"prefix": away.prefix, "host": away.address[4], "OARLOCK_RDMA_DEVICES": "rxe2"}
+    with Servers(1, tmp_path, **place, **settings) as group:
+        addresses = group.addresses
+
+        def connect(_):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("OARLOCK_RDMA_DEVICES", "rxe0")
+                here.client = ps.connect(
+                    addresses, secret="known", timeout=PATIENCE_S, peer_timeout=20
+                )
+            here.table = counters(here.client, dim=DIM)
+
+        def step(_):
+            count(here.table, np.arange(ROWS))
+            return counted(here.table, np.arange(ROWS)), here.client.transports
+
+        trainer.run(connect)
+        for pushes in 1, 2:
+            if pushes == 2:
+                group.restart()
+            before = verbs.device_counters("rcvd_pkts")
+            assert trainer.run(step) == (pushes, ["rdma"])
+            packets = verbs.device_counters("rcvd_pkts") - before
+            assert min(packets[0], packets[2]) > ROWS * DIM * 4 / PACKET_BYTES_MAX
+        trainer.run(lambda _: here.client.close())

@@ -1,0 +1,123 @@
+"""Parameter servers on hosts of their own, and on a disk that really fills up."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+import oarlock
+from harness import here
+from harness.job import PATIENCE_S, eventually
+from harness.servers import Servers
+from harness.tables import count, counted, counters
+from oarlock import ps
+
+# The least there is, which keeps these tests short.
+SETTINGS = {"OARLOCK_SECRET": "known", "OARLOCK_PEER_TIMEOUT": 2}
+
+
+def connect(addresses, **options):
+    def connect(_):
+        here.client = ps.connect(addresses, **{"timeout": PATIENCE_S} | options)
+        here.table = counters(here.client)
+        return here.client.transports
+
+    return connect
+
+
+def test_pushes_resume_after_a_pulled_cable_and_a_reset_each_exactly_once(network, place):
+    [trainer], home, away = place([0], **SETTINGS), network.hosts[0], network.add_host()
+    with (
+        Servers(prefix=home.prefix, host=home.address[4], **SETTINGS) as [near],
+        Servers(prefix=away.prefix, host=away.address[6], **SETTINGS) as [far],
+    ):
+        assert trainer.run(connect([near.address, far.address])) == ["shm", "tcp"]
+
+        def push(_):
+            for push in [count(here.table, wait=False) for _ in range(20)]:
+                push.wait()
+            return counted(here.table)
+
+        # The server gets these pushes, but its answers are lost.
+        home.block([away], "drop")
+        trainer.start(push)
+        eventually(lambda: far.address in trainer.stderr())
+        network.heal()
+        assert trainer.result() == 20
+
+        network.unplug(away)
+        trainer.start(push)
+        eventually(lambda: not away.connections())
+        network.plug(away)
+        assert trainer.result() == 40
+
+        for connection in away.connections():
+            connection.reset()
+        assert trainer.run(push) == 60
+
+
+def test_a_server_that_stays_out_of_reach_is_named_at_the_timeout(network, place):
+    [trainer], away = place([0], **SETTINGS), network.add_host()
+    with Servers(prefix=away.prefix, host=away.address[4], **SETTINGS) as [server]:
+        trainer.run(connect([server.address], timeout=3))
+        network.unplug(away)
+        trainer.start(lambda _: count(here.table))
+        error = trainer.error()
+        assert isinstance(error, oarlock.Timeout) and server.address in str(error), error
+
+
+def test_beyond_loopback_it_needs_a_secret_unless_told_otherwise(network, place, tmp_path):
+    [trainer], away = place([0]), network.add_host()
+    with Servers(1, tmp_path, start=False, prefix=away.prefix, OARLOCK_SECRET="") as [server]:
+        for host in away.address[4], "[::]", "0.0.0.0":
+            server.address = f"{host}:{server.port}"
+            refusal = server.fail_to_start()
+            assert "OARLOCK_SECRET" in refusal and "--no-secret" in refusal
+        assert not server.folder.exists()
+        server.options = ["--no-secret"]
+        assert "there is no secret" in server.start().stderr()
+        assert trainer.run(connect([f"{away.address[4]}:{server.port}"])) == ["tcp"]
+
+
+def test_by_default_it_listens_on_loopback_alone(network):
+    with Servers(prefix=network.add_host().prefix, start=False) as [server]:
+        server.address = None
+        assert "listening on 127.0.0.1:29500," in server.start().stderr()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2M", "tmpfs", tmp_path], check=True)
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_full_disk_loses_nothing_and_the_server_goes_on_once_there_is_room(small_disk):
+    ballast, keys = small_disk / "ballast", np.arange(1000)
+    with Servers(1, small_disk, options=["--compact-after", "64K"]) as group:
+        client = group.connect()
+        table = counters(client, dim=16)
+        count(table, keys)
+        client.save("kept")
+        with pytest.raises(OSError, match="No space"):
+            ballast.write_bytes(bytes(2 << 20))
+
+        accepted = 1
+        with pytest.raises(oarlock.Error, match="No space"):
+            while accepted < 100:
+                count(table, keys)
+                accepted += 1
+        for call in client.save, client.load:
+            with pytest.raises(oarlock.Error, match="No space"):
+                call("kept")
+        assert counted(table, keys) == accepted
+        group.restart()
+        assert counted(table, keys) == accepted
+
+        ballast.unlink()
+        for _ in range(5):
+            count(table, keys)
+        group.restart()
+        assert counted(table, keys) == accepted + 5
+        client.load("kept")
+        assert counted(table, keys) == 1
