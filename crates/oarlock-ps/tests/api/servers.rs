@@ -26,7 +26,7 @@ impl Servers {
     pub fn in_folder(root: PathBuf, count: usize, compact_after_bytes: u64) -> Servers {
         let mut servers = Servers { running: Vec::new(), options: Vec::new(), root };
         for index in 0..count {
-            let dir = Some(servers.root.join(index.to_string()));
+            let dir = Some(servers.folder(index));
             let any_port = Options::new(([127, 0, 0, 1], 0).into());
             let options = Options { dir, compact_after_bytes, threads: Some(3), ..any_port };
             servers.running.push(Server::start(options.clone()).unwrap());
@@ -38,6 +38,10 @@ impl Servers {
     pub fn builder(&self) -> Builder {
         let addresses = self.running.iter().map(|server| server.address().to_string());
         Client::builder().servers(addresses).timeout(Duration::from_secs(60))
+    }
+
+    pub fn folder(&self, index: usize) -> PathBuf {
+        self.root.join(index.to_string())
     }
 
     pub fn connect(&self) -> Client {

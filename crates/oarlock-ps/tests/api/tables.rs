@@ -1,4 +1,5 @@
 use std::thread;
+use std::time::Duration;
 
 use oarlock_ps::{Adam, Definition, ErrorKind, Init, Mode, Sgd, Table, Transport};
 
@@ -38,6 +39,26 @@ fn workers_in_step_apply_the_mean_of_those_present() {
     });
     let Ok(Table::Dense(table)) = servers.connect().table("w") else { panic!() };
     assert_eq!((table.pull().unwrap(), table.steps().unwrap()), (vec![-5.0; 2100], 10));
+}
+
+#[test]
+fn the_job_after_one_that_lost_a_worker_waits_for_all_of_its_own() {
+    let servers = Servers::new(1, u64::MAX);
+    let definition = Definition::dense([1]).optimizer(Sgd::new(1.0)).mode(Mode::sync(2));
+    let join = |worker| {
+        let client = servers.builder().worker(worker).connect().unwrap();
+        (client.dense_table("w", definition.clone(), &[0.0]).unwrap(), client)
+    };
+    let [(table, survivor), (_, dying)] = [0, 1].map(join);
+    dying.abort();
+    assert_eq!(table.push(&[1.0]).unwrap_err().ranks(), [1]);
+    survivor.close().unwrap();
+
+    let (early, _) = join(1);
+    let push = early.start_push(&[2.0]).unwrap();
+    assert!(!push.wait_for(Duration::from_millis(100)).unwrap());
+    join(0).0.push(&[4.0]).unwrap();
+    assert_eq!(early.pull().unwrap(), [-3.0]);
 }
 
 #[test]

@@ -1,0 +1,96 @@
+use std::sync::{Mutex, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use oarlock_ps::{Definition, ErrorKind, Table};
+
+use crate::proxy::{mentions, over_tcp, proxy};
+use crate::servers::Servers;
+
+/// Enough rows for both servers to have some.
+const LEN: usize = 8 << 10;
+
+#[test]
+fn a_table_that_is_declared_amid_a_save_is_not_in_one_part_only() {
+    let servers = Servers::new(2, u64::MAX);
+    let ((held, holds), (declared, declarations)) = (mpsc::channel(), mpsc::channel());
+    let declarations = Mutex::new(declarations);
+    // The first server writes last. The declaration rightly waits for that, and so only has a chance.
+    let slow = proxy(servers.running[0].address(), move |bytes| {
+        if mentions(bytes, "Write") && held.send(()).is_ok() {
+            let _ = declarations.lock().unwrap().recv_timeout(Duration::from_millis(300));
+        }
+        true
+    });
+    let (saver, client) = (over_tcp([slow, servers.running[1].address()]), servers.connect());
+    let saving = thread::spawn(move || saver.connect().unwrap().save("one", &[]).unwrap());
+    holds.recv().unwrap();
+    while !servers.folder(1).join("checkpoints/one").exists() {
+        thread::sleep(Duration::from_millis(1));
+    }
+    client.dense_table("w", Definition::dense([LEN]), &[1.0; LEN]).unwrap();
+    declared.send(()).unwrap();
+    saving.join().unwrap();
+    client.load("one").unwrap();
+    assert_eq!(client.tables().unwrap(), [""; 0]);
+}
+
+#[test]
+fn after_a_load_that_was_cut_short_only_a_load_works() {
+    let servers = Servers::new(2, u64::MAX);
+    let client = servers.connect();
+    let table = client.dense_table("w", Definition::dense([LEN]), &[1.0; LEN]).unwrap();
+    client.save("one", &[]).unwrap();
+    table.assign(&[2.0; LEN]).unwrap();
+
+    let (installed, installs) = mpsc::channel();
+    let first = proxy(servers.running[0].address(), move |bytes| {
+        !mentions(bytes, "Era") || installed.send(()).is_ok()
+    });
+    let (hold, release) = mpsc::channel::<()>();
+    let release = Mutex::new(release);
+    let second = proxy(servers.running[1].address(), move |bytes| {
+        !mentions(bytes, "Install") || release.lock().unwrap().recv().is_ok()
+    });
+    let loader = over_tcp([first, second]).connect().unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| loader.load("one").unwrap_err());
+        installs.recv().unwrap();
+        loader.abort();
+    });
+    drop(hold);
+
+    // With any answer, the client has also heard of the load.
+    client.checkpoints().unwrap();
+    for error in [table.pull().unwrap_err(), client.save("one", &[]).unwrap_err()] {
+        assert!(error.to_string().starts_with("a load was cut short"), "{error}");
+    }
+    client.load("one").unwrap();
+    assert!(table.pull().unwrap() == [1.0; LEN]);
+}
+
+#[test]
+fn a_handle_is_refused_once_a_load_has_changed_the_shape_of_its_table() {
+    let servers = Servers::new(1, u64::MAX);
+    let client = servers.connect();
+    client.dense_table("w", Definition::dense([2048]), &[1.0; 2048]).unwrap();
+    client.save("one", &[]).unwrap();
+    client.drop_table("w").unwrap();
+    let table = client.dense_table("w", Definition::dense([4096]), &[2.0; 4096]).unwrap();
+    client.load("one").unwrap();
+    for error in [table.pull().unwrap_err(), table.assign(&[3.0; 4096]).unwrap_err()] {
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+        assert!(error.to_string().ends_with("dense with shape [2048]. Open it again"), "{error}");
+    }
+    let Ok(Table::Dense(table)) = client.table("w") else { panic!() };
+    assert_eq!(table.pull().unwrap(), [1.0; 2048]);
+}
+
+#[test]
+fn two_names_must_differ_in_more_than_case() {
+    let servers = Servers::new(1, u64::MAX);
+    let client = servers.connect();
+    client.save("best", b"first").unwrap();
+    assert_eq!(client.save("Best", b"second").unwrap_err().kind(), ErrorKind::InvalidArgument);
+    assert_eq!(client.load("best").unwrap(), b"first");
+}
