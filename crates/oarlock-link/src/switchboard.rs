@@ -69,6 +69,8 @@ pub fn listen(address: SocketAddr) -> io::Result<Listener> {
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
     socket.listen(socket::backlog_max())?;
+    // Connections inherit it. Without it, Linux keeps the port from a restart for a minute.
+    socket.set_reuse_address(true)?;
     Ok(Uninherited::new(TcpListener::from_std(socket.into())))
 }
 

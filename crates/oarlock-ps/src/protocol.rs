@@ -146,7 +146,7 @@ pub(crate) enum Reply {
         done_bytes: u64,
         total_bytes: u64,
     },
-    /// A checkpoint was loaded. This belongs to no request.
+    /// A checkpoint was loaded. This belongs to no request, and comes before any later `Done`.
     Era(u64),
 }
 

@@ -131,9 +131,7 @@ pub(super) fn load(core: &Core, name: &str) -> Result<Vec<u8>> {
         feed(core, &subject, parts, &tables, total_bytes)?;
         let installed = ask_with_progress(core, &subject, core.to_all(&Request::Install));
         core.shared.is_in_doubt.store(installed.is_err(), Relaxed);
-        installed?;
-        core.shared.era.store(era, Relaxed);
-        Ok(meta)
+        installed.map(|()| meta)
     })
 }
 

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use oarlock::raw;
@@ -144,7 +145,7 @@ impl Conversation<'_> {
 
     fn adopt(&self, era: u64) {
         let Driver { shared, place, .. } = &*self.driver;
-        shared.adopt(*place, era);
+        shared.eras[*place].store(era, Relaxed);
         let errand = Errand::new(*place, &Request::Adopt { era }, Bulk::default());
         self.driver.lane().submit(&Arc::new(Call::new(shared, String::new(), vec![errand])), 0);
     }

@@ -38,9 +38,8 @@ pub(super) struct Shared {
     pub(super) fabric: OnceLock<Result<Arc<Fabric>, String>>,
     /// The servers' stores, once the client has joined.
     pub(super) roster: OnceLock<Vec<u64>>,
-    /// The last that each server has told of, and the last that any has.
+    /// The last that each server has told of.
     pub(super) eras: Box<[AtomicU64]>,
-    pub(super) era: AtomicU64,
     /// Whether the servers' shares may not fit together, so that only a load can be of use.
     pub(super) is_in_doubt: AtomicBool,
     /// The error of an edit that nobody waited for.
@@ -76,12 +75,6 @@ impl Shared {
         self.end(general);
     }
 
-    pub(super) fn adopt(&self, place: usize, era: u64) {
-        if self.eras[place].swap(era, Relaxed) != era {
-            self.era.store(era, Relaxed);
-        }
-    }
-
     fn end(&self, fault: Error) {
         let fault = self.fault.get_or_init(|| fault);
         self.lanes.iter().for_each(|lane| lane.fail(fault));
@@ -104,7 +97,6 @@ impl Core {
             addresses,
             fabric: OnceLock::new(),
             roster: OnceLock::new(),
-            era: AtomicU64::default(),
             is_in_doubt: AtomicBool::default(),
             unseen: Arc::default(),
             has_failed: AtomicBool::default(),
@@ -138,16 +130,19 @@ impl Core {
         }
     }
 
-    /// Refuses a call on tables while the servers' shares don't fit together.
-    pub(super) fn check_accord(&self) -> Result<()> {
+    /// Refuses a call on tables while the servers' shares don't fit together, and waits for a load
+    /// that has reached only some. Returns the era of all.
+    pub(super) fn check_accord(&self) -> Result<u64> {
         self.check_process()?;
         let Shared { eras, is_in_doubt, .. } = &**self.shared;
-        let is_of_one_era = eras.iter().all(|era| era.load(Relaxed) == eras[0].load(Relaxed));
-        if is_in_doubt.load(Relaxed) || !is_of_one_era {
+        loop {
+            let era = eras[0].load(Relaxed);
+            if !is_in_doubt.load(Relaxed) && eras.iter().all(|it| it.load(Relaxed) == era) {
+                return Ok(era);
+            }
             super::joining::confirm(self)?;
             is_in_doubt.store(false, Relaxed);
         }
-        Ok(())
     }
 
     pub(super) fn new_call(&self, subject: String, errands: Vec<Errand>) -> Call {
@@ -176,8 +171,7 @@ impl Core {
         edit: Edit,
         shares: Vec<Bulk>,
     ) -> Result<Arc<Call>> {
-        self.check_accord()?;
-        let era = self.shared.era.load(Relaxed);
+        let era = self.check_accord()?;
         let mut edits = self.hold_edits()?;
         let request = Request::Edit { table: table.into(), layout, edit, number: *edits + 1, era };
         let errands = shares.into_iter().enumerate().map(|(at, it)| Errand::new(at, &request, it));

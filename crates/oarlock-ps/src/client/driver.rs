@@ -122,7 +122,7 @@ impl Driver {
                  again and load a checkpoint. With `--sync always` none are lost",
             ));
         }
-        self.shared.adopt(self.place, welcome.membership.era);
+        self.shared.eras[self.place].store(welcome.membership.era, Relaxed);
         Ok(())
     }
 

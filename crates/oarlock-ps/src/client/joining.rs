@@ -37,7 +37,6 @@ pub(super) fn join(core: &Core) -> Result<()> {
         }
         core.shared.is_in_doubt.store(true, Relaxed);
     }
-    core.shared.era.store(standings[0].membership.era, Relaxed);
     core.shared.roster.get_or_init(|| roster.clone());
     // A lane that has connected again meanwhile has not told its server the roster.
     ask(core, &Request::Join { roster, enlists: false }).map(drop)

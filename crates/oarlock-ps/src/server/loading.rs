@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::desk::Desk;
 use super::session::Session;
 use super::waiting::Look;
+use super::workers;
 use crate::checkpoint::{Part, Reader};
 use crate::frame::Bulk;
 use crate::log::{Draft, Entry};
@@ -107,9 +108,20 @@ impl Session<'_> {
         let mut desk = self.await_no_save()?;
         let Some(Load { mut draft, outline, .. }) = self.load.take() else { return Ok(()) };
         desk.is_loading = false;
+        let state = store.read();
+        let seat = |table: &String| Record::Seat {
+            table: table.clone(),
+            seats: workers::reseat(&desk, state.seats(table)),
+        };
         // Edits have been applied since the staging began, and may yet be sent again.
-        let identity = store.read().identity(outline.membership.clone());
-        draft.log.append(&Entry::new(&identity, Bulk::EMPTY)).map_err(|it| store.unwritten(it))?;
+        let identity = state.identity(outline.membership.clone());
+        for record in outline.tables.keys().map(seat).chain([identity]) {
+            draft
+                .log
+                .append(&Entry::new(&record, Bulk::EMPTY))
+                .map_err(|it| store.unwritten(it))?;
+        }
+        drop(state);
         store.install(&mut desk, draft)?;
         store.replay(&mut desk, &mut |done, total| _ = self.report_progress(done, total))?;
         drop(desk);

@@ -80,10 +80,7 @@ impl Session<'_> {
     fn run(&mut self) -> io::Result<()> {
         let mut bulk = Bulk::default();
         while self.is_wanted() {
-            let era = self.store.era.load(Relaxed);
-            if std::mem::replace(&mut self.told_era, era) != era {
-                self.send(&Reply::Era(era), Bulk::EMPTY)?;
-            }
+            self.tell_era()?;
             let (stream, is_wanted) = self.parts();
             let Some(sizes) = frame::poll(stream, &is_wanted)? else {
                 stream.rest()?;
@@ -100,11 +97,18 @@ impl Session<'_> {
             self.store.counters.count(outcome.is_ok());
             // A server that fails may yet have the change in its log. The client will ask again.
             if outcome.is_ok() || !self.store.is_stopping() {
+                self.tell_era()?;
                 self.send(&Reply::Done(outcome.map_err(|it| raw::failure(&it))), &reply)?;
             }
             bulk.free_if_large();
         }
         Ok(())
+    }
+
+    fn tell_era(&mut self) -> io::Result<()> {
+        let era = self.store.era.load(Relaxed);
+        let is_news = std::mem::replace(&mut self.told_era, era) != era;
+        if is_news { self.send(&Reply::Era(era), Bulk::EMPTY) } else { Ok(()) }
     }
 
     fn handle(&mut self, request: Request, bulk: &mut Bulk, reply: &mut Bulk) -> Result<Answer> {

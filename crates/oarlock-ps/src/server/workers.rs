@@ -144,6 +144,12 @@ impl Worker {
     }
 }
 
+/// What a load keeps of a table's seats: those of the workers that are there, with no lead.
+pub(super) fn reseat(desk: &Desk, seats: &Seats) -> Seats {
+    let taken = seats.iter().filter(|(_, seat)| !is_free(desk, seat));
+    taken.map(|(&number, seat)| (number, Seat { clock: 0, ..seat.clone() })).collect()
+}
+
 fn is_free(desk: &Desk, seat: &Seat) -> bool {
     seat.has_left || !desk.clients.contains_key(&seat.client)
 }

@@ -2,9 +2,9 @@ use std::sync::{Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use oarlock_ps::{Definition, ErrorKind, Table};
+use oarlock_ps::{Definition, ErrorKind, Mode, Sgd, Table};
 
-use crate::proxy::{mentions, over_tcp, proxy};
+use crate::proxy::{gate, mentions, over_tcp, proxy};
 use crate::servers::Servers;
 
 /// Enough rows for both servers to have some.
@@ -47,11 +47,9 @@ fn after_a_load_that_was_cut_short_only_a_load_works() {
     let first = proxy(servers.running[0].address(), move |bytes| {
         !mentions(bytes, "Era") || installed.send(()).is_ok()
     });
-    let (hold, release) = mpsc::channel::<()>();
-    let release = Mutex::new(release);
-    let second = proxy(servers.running[1].address(), move |bytes| {
-        !mentions(bytes, "Install") || release.lock().unwrap().recv().is_ok()
-    });
+    let (gate, hold) = gate();
+    let second =
+        proxy(servers.running[1].address(), move |bytes| !(mentions(bytes, "Install") && gate()));
     let loader = over_tcp([first, second]).connect().unwrap();
     thread::scope(|scope| {
         scope.spawn(|| loader.load("one").unwrap_err());
@@ -84,6 +82,20 @@ fn a_handle_is_refused_once_a_load_has_changed_the_shape_of_its_table() {
     }
     let Ok(Table::Dense(table)) = client.table("w") else { panic!() };
     assert_eq!(table.pull().unwrap(), [1.0; 2048]);
+}
+
+#[test]
+fn a_worker_that_leaves_right_after_a_load_is_not_waited_for() {
+    let servers = Servers::new(1, u64::MAX);
+    let definition = Definition::dense([1]).optimizer(Sgd::new(1.0)).mode(Mode::sync(2));
+    let [(table, client), (_, idle)] = [0, 1].map(|worker| {
+        let client = servers.builder().worker(worker).connect().unwrap();
+        (client.dense_table("w", definition.clone(), &[0.0]).unwrap(), client)
+    });
+    client.save("one", &[]).unwrap();
+    client.load("one").unwrap();
+    idle.close().unwrap();
+    table.push(&[1.0]).unwrap();
 }
 
 #[test]

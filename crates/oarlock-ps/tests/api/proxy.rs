@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -32,6 +32,13 @@ pub fn proxy(
 pub fn over_tcp(addresses: impl IntoIterator<Item = SocketAddr>) -> Builder {
     let addresses = addresses.into_iter().map(|address| address.to_string());
     Client::builder().servers(addresses).transport(Transport::Tcp).timeout(Duration::from_secs(60))
+}
+
+/// The function returns true, once the other half has been dropped.
+pub fn gate() -> (impl Fn() -> bool + Send + Sync, impl Sized) {
+    let (hold, release) = mpsc::channel::<()>();
+    let release = Mutex::new(release);
+    (move || release.lock().unwrap().recv().is_err(), hold)
 }
 
 pub fn mentions(bytes: &[u8], word: &str) -> bool {

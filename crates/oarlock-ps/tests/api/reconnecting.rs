@@ -6,7 +6,7 @@ use std::thread;
 use oarlock_ps::server::{Options, Server};
 use oarlock_ps::{Definition, Mode, Sgd, Table};
 
-use crate::proxy::{mentions, over_tcp, proxy};
+use crate::proxy::{gate, mentions, over_tcp, proxy};
 use crate::servers::Servers;
 
 /// Enough rows for both servers to have some.
@@ -82,16 +82,18 @@ fn a_server_may_come_back_empty_while_a_client_waits_for_another() {
     let start = |address| Server::start(Options::new(address)).unwrap();
     let [early, late] = [(); 2].map(|()| start(([127, 0, 0, 1], 0).into()));
     let addresses = [early.address(), late.address()];
-    late.stop().unwrap();
     let (answered, answers) = mpsc::channel();
     let watched = proxy(addresses[0], move |bytes| {
         let _ = answered.send(mentions(bytes, "Standing"));
         true
     });
-    let connecting = thread::spawn(move || over_tcp([watched, addresses[1]]).connect().unwrap());
+    let (gate, hold) = gate();
+    let held = proxy(addresses[1], move |_| gate());
+    let connecting = thread::spawn(move || over_tcp([watched, held]).connect().unwrap());
     answers.iter().find(|&is_standing| is_standing).unwrap();
     early.stop().unwrap();
-    let _servers = addresses.map(start);
+    let _restarted = start(addresses[0]);
+    drop(hold);
     let first = connecting.join().unwrap();
     first.sparse_table("emb", Definition::sparse(1)).unwrap();
     assert_eq!(over_tcp(addresses).connect().unwrap().tables().unwrap(), ["emb"]);
