@@ -125,7 +125,7 @@ class Client:
     def close(self) -> None:
         """Waits for the calls under way, and leaves: other workers no longer wait for this one.
 
-        It raises the error of a failed push that nobody waited for.
+        It raises the error of a failed push whose `Work` was dropped without a wait.
         """
         self._core.close()
 
