@@ -144,6 +144,7 @@ def test_kills_at_random_moments_lose_and_double_nothing(servers, tmp_path):
     sums = sum(pusher.sums for pusher in pushers)
     np.testing.assert_array_equal(table.pull(np.arange(ROWS)), np.tile(sums[:, None], DIM))
     assert table.steps == sum(pusher.made for pusher in pushers)
+    print(f"{table.steps} pushes, and {amid_compaction} of {KILLS} kills amid a compaction")
     assert amid_compaction > 0
     assert all((it.folder / "log").stat().st_size < 16 << 20 for it in group)
 
