@@ -36,6 +36,24 @@ impl<'a> Input<'a> {
         }
     }
 
+    fn float(&mut self) -> f64 {
+        match self.byte() {
+            byte @ ..224 => f64::from(byte % 4) / 4.0,
+            224..240 => 2_f64.powi((self.byte() as i8).into()),
+            _ => f64::from_le_bytes([(); 8].map(|()| self.byte())),
+        }
+    }
+
+    /// Mostly one of two names, so that the steps of a script meet.
+    fn string(&mut self) -> String {
+        match self.byte() {
+            ..160 => "a".into(),
+            160..208 => "b".into(),
+            208..240 => "é\n".chars().cycle().take(self.len()).collect(),
+            _ => String::from_utf8_lossy(self.bytes()).into(),
+        }
+    }
+
     fn bytes(&mut self) -> &'a [u8] {
         let len = usize::from(self.byte()).min(self.0.len());
         self.0.split_off(..len).unwrap()
@@ -65,7 +83,9 @@ impl<'a> Deserializer<'a> for &mut Input<'a> {
         deserialize_u16, visit_u16: |it| u16::from_le_bytes([it.byte(), it.byte()]);
         deserialize_u32, visit_u32: |it| it.number() as u32;
         deserialize_u64, visit_u64: |it| it.number();
-        deserialize_string, visit_string: |it| "é\n".chars().cycle().take(it.len()).collect();
+        deserialize_f32, visit_f32: |it| it.float() as f32;
+        deserialize_f64, visit_f64: |it| it.float();
+        deserialize_string, visit_string: |it| it.string();
         deserialize_bytes, visit_borrowed_bytes: |it| it.bytes();
         deserialize_seq, visit_seq: |it| Items(it.len(), it);
         deserialize_map, visit_map: |it| Items(it.len(), it);
@@ -111,7 +131,7 @@ impl<'a> Deserializer<'a> for &mut Input<'a> {
 
     serde::forward_to_deserialize_any! {
         <V: Visitor<'a>>
-        i8 i16 i32 i64 f32 f64 char str byte_buf unit unit_struct tuple_struct identifier ignored_any
+        i8 i16 i32 i64 char str byte_buf unit unit_struct tuple_struct identifier ignored_any
     }
 
     fn is_human_readable(&self) -> bool {

@@ -1,11 +1,26 @@
 //! For the targets in `fuzz/`.
 
+use std::io;
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
+use crate::line::Socket;
 use crate::pipe::Pipe;
 use crate::wire::Kind;
-use crate::{Host, Wire};
+use crate::{Host, Probing, Stream, Wire};
+
+/// A stream over loopback, and its other end.
+pub fn stream(probing: Probing) -> io::Result<(Stream, TcpStream)> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let (far, (near, _)) = (TcpStream::connect(listener.local_addr()?)?, listener.accept()?);
+    // It ends with a reset, or a minute of fuzzing would leave no port free.
+    socket2::SockRef::from(&near).set_linger(Some(Duration::ZERO))?;
+    near.set_nonblocking(true)?;
+    let socket = Socket::new(mio::net::TcpStream::from_std(near), probing)?;
+    Ok((Stream::new(socket, probing)?, far))
+}
 
 /// Another seat's end of its pipes to this one.
 pub struct FarEnd {

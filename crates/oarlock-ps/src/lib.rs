@@ -31,6 +31,8 @@ mod client;
 mod definition;
 mod error;
 mod frame;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod log;
 mod name;
 mod progress;

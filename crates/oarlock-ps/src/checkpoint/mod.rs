@@ -3,6 +3,8 @@
 //! A save is whole once all its parts exist, in whichever folders. Their names hold the save's id,
 //! so a new save of a name stands beside the old one until it is whole.
 
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod layout;
 mod reader;
 mod writer;

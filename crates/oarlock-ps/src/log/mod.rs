@@ -1,6 +1,8 @@
 //! The log: one file that holds every change to a server's state. `docs/formats.md` describes it.
 
 mod folder;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod replay;
 
 use std::fs::{self, File};

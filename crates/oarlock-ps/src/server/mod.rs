@@ -7,6 +7,8 @@
 mod desk;
 mod door;
 mod editing;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod loading;
 mod metrics;
 mod presence;

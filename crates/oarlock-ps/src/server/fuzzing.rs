@@ -1,0 +1,112 @@
+//! Real sessions of one store, whose clients have proved the secret and then send anything.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::net::Shutdown;
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
+
+use oarlock::raw::Service;
+use serde::Deserialize;
+
+use super::store::Store;
+use super::{Options, SyncPolicy, session};
+use crate::frame::{self, Bulk, Sizes};
+use crate::fuzzing::{Frame, Harm, digest, first_table};
+use crate::log::{self, Folder};
+use crate::protocol::{Hello, Request};
+use crate::table::Crew;
+
+/// What a client does.
+#[derive(Deserialize)]
+pub struct Move {
+    /// Connects anew, if the number is 0.
+    arrival: Option<(u8, Arrival)>,
+    request: Frame<Request>,
+    is_tame: bool,
+    /// To all that the connection has sent.
+    harm: Harm,
+}
+
+#[derive(Default, Deserialize)]
+struct Arrival {
+    client: u64,
+    worker: Option<usize>,
+    place: usize,
+    other_roster: Option<Vec<u64>>,
+    /// Whether the earlier connections are still open.
+    overlaps: bool,
+}
+
+/// Plays the script to a server in an empty folder. Its log must then hold just what it does.
+pub fn serve(script: impl Iterator<Item = Move>, dir: &Path) {
+    let options = Options {
+        sync: SyncPolicy::Never,
+        memory_limit: Some(2 << 20),
+        threads: Some(1),
+        ..Options::new(([127, 0, 0, 1], 0).into())
+    };
+    let service = Service::resolve(oarlock::Communicator::builder()).unwrap();
+    let store = Store::open(options, service, Some(Folder::take(dir).unwrap())).unwrap();
+
+    let (mut bytes, mut others) = (Arrival::default().opening(), Vec::new());
+    for (count, Move { arrival, mut request, is_tame, harm }) in (1..).zip(script) {
+        if let Some((0, arrival)) = arrival {
+            others.push(std::mem::replace(&mut bytes, arrival.opening()));
+            if !arrival.overlaps {
+                attend(&store, std::mem::take(&mut others));
+            }
+        }
+        if is_tame {
+            tame(&mut request.head, count);
+        }
+        let (head, bulk) = request.encode();
+        let [words, floats] = bulk.parts();
+        bytes.extend([bytemuck::bytes_of(&Sizes::of(&head, &bulk)), &head, words, floats].concat());
+        harm.inflict(&mut bytes);
+    }
+    others.push(bytes);
+    attend(&store, others);
+
+    assert!(store.fault().is_none(), "{:?}", store.fault());
+    let path = store.folder().unwrap().log();
+    let replayed = log::replay(File::open(&path).unwrap(), &path, &Crew::default(), &mut |_, _| {});
+    assert_eq!(digest(&replayed.unwrap().0), digest(&store.read()));
+}
+
+/// Fits a request to the first table and era, and gives an edit a number that is new.
+fn tame(request: &mut Request, count: u64) {
+    let first = first_table().definition.layout;
+    match request {
+        Request::Pull { layout, .. } | Request::Scan { layout, .. } => *layout = first,
+        Request::Edit { layout, number, era, .. } => (*layout, *number, *era) = (first, count, 0),
+        _ => {}
+    }
+}
+
+impl Arrival {
+    fn opening(&self) -> Vec<u8> {
+        let Arrival { client, worker, place, .. } = *self;
+        let (process, timeout) = (String::new(), Duration::from_millis(1));
+        let hello = Hello { client, worker, process, place, roster: Vec::new(), timeout };
+        let roster = self.other_roster.clone().unwrap_or(vec![1]);
+        let declare = Request::Declare { table: "a".into(), definition: first_table().definition };
+        let requests = [Request::Join { roster, enlists: true }, declare];
+        let requests = requests.map(|request| frame::front(&request, Bulk::EMPTY));
+        [frame::front(&hello, Bulk::EMPTY), requests.concat()].concat()
+    }
+}
+
+/// Serves the connections side by side, each until it has taken these bytes.
+fn attend(store: &Store, connections: Vec<Vec<u8>>) {
+    thread::scope(|scope| {
+        for bytes in connections {
+            let (stream, mut far) = oarlock_link::fuzzing::stream(store.service.probing()).unwrap();
+            let mut replies = far.try_clone().unwrap();
+            scope.spawn(move || far.write_all(&bytes).and_then(|()| far.shutdown(Shutdown::Write)));
+            scope.spawn(move || io::copy(&mut replies, &mut io::sink()));
+            scope.spawn(|| session::serve(store, stream, &|| true));
+        }
+    })
+}
