@@ -4,7 +4,8 @@
 //! hashes, in *parts* of at most 10 MiB that each grow or split alone, so no request ever waits
 //! for more than a part. A hash is therefore also a cursor, which holds across any change.
 
-use std::io;
+use std::hint::select_unpredictable;
+use std::{io, ptr, slice};
 
 use bytemuck::{Pod, Zeroable};
 use oarlock_sys::{HUGE_PAGE_BYTES, Pages, cpu};
@@ -79,16 +80,34 @@ impl Index {
         cpu::prefetch(&buckets[home..=home]);
     }
 
+    /// A key that is not in its home bucket is put off, so that no miss of the cache and no
+    /// mispredicted branch holds up the others.
     pub(super) fn find_all(&self, keys: &[u64], rows: &mut [u32]) {
+        let mut displaced = vec![0_u32; keys.len()];
         cpu::vectorized(
             #[inline(always)]
             || {
-                keys.iter().take(AHEAD).for_each(|&key| self.prefetch(key));
-                for (at, (&key, row)) in keys.iter().zip(rows).enumerate() {
-                    if let Some(&later) = keys.get(at + AHEAD) {
-                        self.prefetch(later);
+                let homes = Vec::from_iter(keys.iter().map(|&key| {
+                    let (buckets, home) = self.home(key);
+                    &buckets[home]
+                }));
+                let mut count = 0;
+                homes.iter().take(AHEAD).for_each(|home| cpu::prefetch(slice::from_ref(*home)));
+                for (at, (home, row)) in homes.iter().zip(&mut *rows).enumerate() {
+                    if let Some(later) = homes.get(at + AHEAD) {
+                        cpu::prefetch(slice::from_ref(*later));
                     }
-                    *row = self.find(key);
+                    let slot = home.slot_of(keys[at]);
+                    let is_here = slot < usize::from(home.len);
+                    *row = select_unpredictable(is_here, home.rows[slot.min(SLOTS - 1)], ABSENT);
+                    let is_displaced = !is_here & (home.passed > 0);
+                    let next = ptr::from_ref(*home).wrapping_add(is_displaced.into());
+                    cpu::prefetch(ptr::slice_from_raw_parts(next, 1));
+                    displaced[count] = at as u32;
+                    count += usize::from(is_displaced);
+                }
+                for &at in &displaced[..count] {
+                    rows[at as usize] = self.find(keys[at as usize]);
                 }
             },
         )
@@ -239,6 +258,14 @@ impl Part {
 }
 
 impl Bucket {
+    /// `len` or more if it does not hold the key.
+    #[inline(always)]
+    fn slot_of(&self, key: u64) -> usize {
+        // Which slot matches is random, so a branch on each would be mispredicted.
+        let bit = |slot: usize| u32::from(self.keys[slot] == key) << slot;
+        (bit(0) | bit(1) | bit(2) | bit(3) | bit(4)).trailing_zeros() as usize
+    }
+
     fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
         self.keys.into_iter().zip(self.rows).take(self.len.into())
     }
@@ -250,11 +277,9 @@ fn locate(buckets: &[Bucket], home: usize, key: u64) -> Option<(usize, usize)> {
     let mut at = home;
     loop {
         let bucket = &buckets[at];
-        // Which slot matches is random, so a branch on each would be mispredicted.
-        let bit = |slot: usize| u32::from(bucket.keys[slot] == key) << slot;
-        let slot = (bit(0) | bit(1) | bit(2) | bit(3) | bit(4)).trailing_zeros();
-        if slot < u32::from(bucket.len) {
-            return Some((at, slot as usize));
+        let slot = bucket.slot_of(key);
+        if slot < usize::from(bucket.len) {
+            return Some((at, slot));
         }
         at = after(at, buckets);
         if bucket.passed == 0 || at == home {
