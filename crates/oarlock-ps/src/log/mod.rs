@@ -130,12 +130,21 @@ impl Draft {
         Ok(Draft { log, path })
     }
 
+    /// Ends the base, which must be synced before the draft is renamed.
+    pub(crate) fn seal(&mut self) -> io::Result<()> {
+        self.log.append(&Entry::new(&Record::Installed, Bulk::EMPTY))
+    }
+
     /// If this fails, the old log is still in place. The folder must be synced afterwards.
+    pub(crate) fn rename(self, folder: &Folder) -> io::Result<Log> {
+        self.path.rename(&folder.log()).map(|()| self.log)
+    }
+
+    /// Seals, syncs and renames it.
     pub(crate) fn install(mut self, folder: &Folder) -> io::Result<Log> {
-        self.log.append(&Entry::new(&Record::Installed, Bulk::EMPTY))?;
+        self.seal()?;
         self.log.file.sync_data()?;
-        self.path.rename(&folder.log())?;
-        Ok(self.log)
+        self.rename(folder)
     }
 }
 

@@ -12,6 +12,7 @@ pub(crate) mod fuzzing;
 mod loading;
 mod metrics;
 mod presence;
+mod pulling;
 mod reading;
 mod roster;
 mod saving;
@@ -56,7 +57,7 @@ pub struct Options {
     pub sync: SyncPolicy,
     /// The bytes that rows may take.
     pub memory_limit: Option<u64>,
-    /// Those that share a large change. By default, as many as there are cores.
+    /// Those that share a large pull or change. By default, as many as there are cores.
     pub threads: Option<usize>,
     /// The log is compacted once it is longer than this, and than twice the tables.
     pub compact_after_bytes: u64,

@@ -153,15 +153,12 @@ impl Session<'_> {
         }
     }
 
-    /// Sends the first `count` values of the scratch, as rows of a pull.
-    pub(super) fn send_rows(&mut self, count: usize) -> Result<()> {
-        let sizes = frame::Sizes { floats: count as u32, ..Default::default() };
-        let rows = std::mem::take(&mut self.scratch);
+    pub(super) fn send_rows(&mut self, rows: &[f32]) -> Result<()> {
+        let sizes = frame::Sizes { floats: rows.len() as u32, ..Default::default() };
         let (stream, is_wanted) = self.parts();
-        let parts = [bytemuck::bytes_of(&sizes), bytemuck::cast_slice(&rows[..count])];
+        let parts = [bytemuck::bytes_of(&sizes), bytemuck::cast_slice(rows)];
         let sent = stream.write_all(parts, &is_wanted);
         drop(is_wanted);
-        self.scratch = rows;
         sent.map_err(|cause| self.break_off(cause))
     }
 

@@ -28,11 +28,13 @@ pub(super) struct Store {
     pub(super) started_at: Instant,
     /// The state's, to be read with no lock.
     pub(super) era: AtomicU64,
+    pub(super) crew: Crew,
+    /// Held while the log is synced in the background.
+    pub(super) syncing: Mutex<()>,
     /// Only the holder of the desk writes it.
     state: RwLock<State>,
     desk: Mutex<Desk>,
     desk_changed: Condvar,
-    crew: Crew,
     is_stopping: AtomicBool,
     fault: OnceLock<Error>,
 }
@@ -61,6 +63,7 @@ impl Store {
             desk: Mutex::new(Desk::new(log)),
             desk_changed: Condvar::new(),
             crew,
+            syncing: Mutex::default(),
             is_stopping: AtomicBool::new(false),
             fault: OnceLock::new(),
         })
@@ -69,6 +72,10 @@ impl Store {
     /// Don't take the desk, or commit, while this lives.
     pub(super) fn read(&self) -> RwLockReadGuard<'_, State> {
         self.state.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn try_read(&self) -> Option<RwLockReadGuard<'_, State>> {
+        self.state.try_read().ok()
     }
 
     pub(super) fn desk(&self) -> DeskGuard<'_> {
@@ -114,12 +121,11 @@ impl Store {
         )))
     }
 
-    /// Puts a draft in the log's place, and returns the old log, which takes long to drop.
-    pub(super) fn install(&self, desk: &mut Desk, draft: Draft) -> Result<Option<Log>> {
+    /// Puts a draft in the log's place, for good.
+    pub(super) fn install(&self, desk: &mut Desk, draft: Draft) -> Result<()> {
         let folder = self.folder()?;
-        let log = draft.install(folder).map_err(|cause| self.unwritten(cause))?;
-        let old = desk.log.replace(log);
-        self.or_fail(folder.sync()).map(|()| old)
+        desk.log = Some(draft.install(folder).map_err(|cause| self.unwritten(cause))?);
+        self.or_fail(folder.sync())
     }
 
     /// Replaces the state with the log's. The old one goes first, since both may not fit.

@@ -11,22 +11,27 @@ use std::time::{Duration, Instant};
 
 use oarlock::raw;
 
+use super::SyncPolicy;
 use super::store::Store;
 use crate::log::{Draft, Entry};
 use crate::state::Record;
 use crate::table::Section;
-use crate::{Result, error};
+use crate::{Result, error, lock};
+
+/// How many times the tables' size a log may be. Less would write every row more often, and more
+/// would make a restart slower.
+const GROWTH_MAX: u64 = 2;
 
 const TICK: Duration = Duration::from_millis(20);
 const RETRY_DELAY: Duration = Duration::from_secs(30);
 
-/// Changes wait while the end of a draft is synced, so the rest is synced before, up to this often.
-const EARLY_SYNCS_MAX: usize = 4;
-const UNSYNCED_BYTES_MAX: u64 = 8 << 20;
+/// The desk's lock is not fair, so a compaction leaves it for this long after each piece.
+const PIECE_PAUSE: Duration = Duration::from_micros(100);
 
 pub(super) fn sync_every(store: &Store, period: Duration) {
     let mut synced = None;
     while sleep(store, period) {
+        let _syncing = lock(&store.syncing);
         let Some((file, len)) = store.desk().log.as_ref().map(|it| (Arc::clone(&it.file), it.len))
         else {
             return;
@@ -44,7 +49,7 @@ pub(super) fn compact_when_due(store: &Store) {
     while sleep(store, TICK) {
         let len = store.desk().log.as_ref().map_or(0, |log| log.len);
         let is_short = len <= store.options.compact_after_bytes;
-        if is_short || len <= 2 * (outline_bytes + store.read().exported_bytes()) {
+        if is_short || len <= GROWTH_MAX * (outline_bytes + store.read().exported_bytes()) {
             continue;
         }
         let outcome = compact(store);
@@ -73,27 +78,39 @@ fn compact(store: &Store) -> Result<u64> {
         let mut cursor = Some(0);
         while let Some(from) = cursor {
             cursor = copy_piece(store, table, section, from)?;
-            // The lock is not fair, and changes may be waiting for it.
-            thread::yield_now();
+            thread::sleep(PIECE_PAUSE);
         }
     }
-    let mut synced_bytes = 0;
-    for _ in 0..EARLY_SYNCS_MAX {
-        let draft =
-            store.desk().compaction.as_ref().map(|it| (Arc::clone(&it.log.file), it.log.len));
-        let (file, len) = draft.ok_or_else(abandoned)?;
-        if len - std::mem::replace(&mut synced_bytes, len) <= UNSYNCED_BYTES_MAX {
-            break;
-        }
-        file.sync_data().map_err(error::to("sync the new log"))?;
-    }
-    let mut desk = store.desk();
-    let draft = desk.compaction.take().ok_or_else(abandoned)?;
-    let old = store.install(&mut desk, draft)?;
-    drop(desk);
-    drop(old);
+    finish(store)?;
     store.counters.compactions.fetch_add(1, Relaxed);
     Ok(outline_bytes)
+}
+
+/// Puts the draft in the log's place. All that is synced in the log must then be in the draft too,
+/// so the log's syncs wait for the draft's last. Changes wait only if each of them is synced.
+fn finish(store: &Store) -> Result<()> {
+    let (folder, unsynced) = (store.folder()?, error::to("sync the new log"));
+    let mut desk = store.desk();
+    let draft = desk.compaction.as_mut().ok_or_else(abandoned)?;
+    draft.seal().map_err(error::to("write the new log"))?;
+    let file = Arc::clone(&draft.log.file);
+    drop(desk);
+    file.sync_data().map_err(&unsynced)?;
+    let syncing = lock(&store.syncing);
+    file.sync_data().map_err(&unsynced)?;
+
+    let mut desk = store.desk();
+    let draft = desk.compaction.take().ok_or_else(abandoned)?;
+    let is_always = store.options.sync == SyncPolicy::Always;
+    if is_always {
+        file.sync_data().map_err(&unsynced)?;
+    }
+    let old = desk.log.replace(draft.rename(folder).map_err(error::to("rename the new log"))?);
+    let desk = is_always.then_some(desk);
+    let synced = store.or_fail(folder.sync());
+    // Freeing the old log's pages takes long, so that comes last.
+    drop((desk, syncing, old));
+    synced
 }
 
 fn begin(store: &Store) -> Result<(Vec<String>, u64)> {

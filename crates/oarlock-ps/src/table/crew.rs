@@ -1,4 +1,4 @@
-//! The threads over which a large change is spread.
+//! The threads over which a large pull or change is spread.
 
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
@@ -35,5 +35,20 @@ impl Crew {
             shares.into_iter().for_each(|share| scope.spawn(move |_| work(share)));
             own.into_iter().for_each(work);
         });
+    }
+
+    /// Runs `own` on the caller's thread, and meanwhile `help` on as many others as are worth it
+    /// for this much memory. `help` must never wait, since a change may need its thread.
+    pub(crate) fn beside<T>(
+        &self,
+        bytes: usize,
+        help: impl Fn() + Sync,
+        own: impl FnOnce() -> T,
+    ) -> T {
+        let (Some(pool), threads @ 2..) = (&self.0, self.threads_for(bytes)) else { return own() };
+        pool.in_place_scope(|scope| {
+            (1..threads).for_each(|_| scope.spawn(|_| help()));
+            own()
+        })
     }
 }
