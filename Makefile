@@ -59,7 +59,7 @@ unexport PYTHONDONTWRITEBYTECODE
     test-portable test-portable-all test-rdma test-cross test-clusters test-older-torch \
     test-candle conformance fuzz fuzz-build chaos build-tests when-idle in-front beside-hosts \
     rdma-and-after beside-rdma root debian-packages micromamba system-tools lint lint-rust \
-    lint-python check-format format bench bench-torch bench-paddle bench-ps install
+    lint-python check-format format bench bench-torch bench-paddle bench-ps movielens install
 
 demo: install
 	$(TWO_RANKS) examples/digits.py
@@ -69,6 +69,15 @@ examples: install .venv/paddle
 	$(TWO_RANKS) examples/fashion_mnist.py
 	$(TWO_RANKS) examples/tensor_parallel.py
 	$(TWO_RANKS) examples/paddle_digits.py
+
+# A recommender on two servers and two trainers, and then in one process. Each run starts afresh.
+movielens: install .venv/paddle
+	for example in movielens paddle_movielens; do \
+	    rm -rf .cache/$$example && \
+	    "$(BIN)/oarlock" run -n 2 --servers 2 --server-dir .cache/$$example -- \
+	        "$(BIN)/python" examples/$$example.py && \
+	    "$(BIN)/python" examples/$$example.py --alone || exit; \
+	done
 
 test:
 	$(MAKE) --jobs check-format build-tests install lint-python
@@ -151,7 +160,8 @@ conformance: install
 test-older-torch: install $(OLDER_TORCH:%=.cache/torch-%/torch)
 	for version in $(OLDER_TORCH); do \
 	    PYTHONPATH="$(CURDIR)/.cache/torch-$$version" $(PYTEST) tests/torch -k "not a_mesh" \
-	        $(patsubst %,--ignore tests/torch/test_torch_%.py,causes examples mps scripts) || exit; \
+	        $(patsubst %,--ignore tests/torch/test_torch_%.py,causes examples movielens mps scripts) \
+	        || exit; \
 	done
 
 test-candle: export CARGO_TARGET_DIR ?= $(CURDIR)/target

@@ -129,6 +129,9 @@ _MESH_CONTEXT = Name(
     "distributed.auto_parallel.static.dist_context", "get_default_distributed_context"
 )
 
+# Loss scaling.
+_SCALER_STAGE = Name("amp.grad_scaler", "OptimizerState")
+
 # What the functions below call.
 for _method in (
     "_copy_gradient_from",
@@ -194,3 +197,22 @@ def set_sparse_gradient(parameter: Tensor, rows: Sequence[int], values: Tensor) 
     content.get_tensor()._share_data_with(values.get_tensor())
     parameter.grad = gradient
     accumulate_in_place(parameter)
+
+
+def unscale(scaler: Any, optimizer: object) -> bool:
+    """Unscales unless the caller has, as it does to clip. Says whether anything overflowed."""
+    stage, stages = scaler._optimizer_states[id(optimizer)]["state"], _SCALER_STAGE.get()
+    if stage is stages.STEPPED:
+        raise RuntimeError(
+            "the scaler has stepped this optimizer since its last update(): call "
+            "oarlock.paddle.step in place of scaler.step, and scaler.update() after it"
+        )
+    if stage is stages.INIT:
+        scaler.unscale_(optimizer)
+    return bool(scaler._found_inf)
+
+
+def set_overflow(scaler: Any, overflow: bool) -> None:
+    """The first is what the scaler's `step` goes by, and the second its `update`."""
+    scaler._found_inf = paddle.to_tensor([overflow])
+    scaler._cache_found_inf = overflow

@@ -4,12 +4,27 @@ PyTorch finds `register` through an entry point, so a script needs no import:
 
     torch.distributed.init_process_group("oarlock")
 
+`Embedding`, `EmbeddingBag` and `step` train tables that live on parameter servers.
+
 `import torch` itself loads this module, so nothing here imports PyTorch until it is called.
 """
 
-from typing import NoReturn
+import importlib
+from typing import TYPE_CHECKING, NoReturn
 
-__all__ = ["register"]
+__all__ = ["Embedding", "EmbeddingBag", "register", "step"]
+
+_MODULES = {"Embedding": "_embedding", "EmbeddingBag": "_embedding", "step": "_step"}
+
+if TYPE_CHECKING:
+    from oarlock.torch._embedding import Embedding, EmbeddingBag
+    from oarlock.torch._step import step
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def register() -> None:

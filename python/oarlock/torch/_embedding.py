@@ -1,0 +1,174 @@
+"""Embedding layers whose rows live on parameter servers.
+
+They have no parameters and no buffers, so DDP, optimizers and `state_dict` pass them by.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from oarlock import ps
+from oarlock._embedding import Keys, Rows, Step
+
+_KEY_TYPES = (torch.int64, torch.uint64, torch.int32, torch.uint32)
+_BAG_MODES = ("sum", "mean", "max")
+
+
+class Layer(nn.Module):
+    """What `Embedding` and `EmbeddingBag` share."""
+
+    def __init__(
+        self,
+        table: ps.SparseTable,
+        *,
+        padding_idx: int | None = None,
+        freeze: bool = False,
+        trainers: int | None = None,
+    ) -> None:
+        super().__init__()
+        self._rows = Rows(table, padding_idx, trainers, freeze)
+        # Has the output's type and device. As a buffer, DDP would broadcast it in every pass.
+        self._like = torch.empty(0)
+
+    @property
+    def table(self) -> ps.SparseTable:
+        return self._rows.table
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.table.dim
+
+    @property
+    def padding_idx(self) -> int | None:
+        return self._rows.padding_idx
+
+    def prefetch(self, input: Tensor) -> None:
+        """Starts the pull for a later forward pass with the same keys.
+
+        Its rows are those of now, so they lack the update of a `step()` that comes between.
+        """
+        self._rows.prefetch(_keys_of(input), training=self._is_training())
+
+    def step(self) -> None:
+        """Pushes the gradients gathered since the last step, and forgets them.
+
+        Under a `GradScaler`, use `oarlock.torch.step`, which unscales them.
+        """
+        Step([self._rows], job_size()).push()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forgets the gradients gathered since the last step."""
+        self._rows.drop()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self._rows.freeze = not requires_grad
+        return self
+
+    def extra_repr(self) -> str:
+        return str(self._rows)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._like = fn(self._like)
+        return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+
+    def _is_training(self) -> bool:
+        return self.training and torch.is_grad_enabled()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _pull(self, input: Tensor) -> tuple[Tensor, Tensor, int | None]:
+        """The distinct keys' rows, each key's index among them, and the padding's."""
+        lookup = self._rows.look_up(_keys_of(input), training=self._is_training())
+        matrix = torch.from_numpy(lookup.matrix())
+        if self._rows.learns and torch.is_grad_enabled():
+            # Only the graph holds this leaf, so a pass with no backward leaves nothing behind.
+            matrix.requires_grad_().register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
+                functools.partial(_gather, self._rows, lookup.distinct)
+            )
+        # A key's gradients are summed in this type, where a narrower one would lose the small.
+        wide = torch.promote_types(self._like.dtype, torch.float32)
+        indices = torch.from_numpy(lookup.indices).to(self._like.device)
+        return matrix.to(self._like.device, wide), indices, lookup.padding_row
+
+
+class Embedding(Layer):
+    """Like `torch.nn.Embedding`, over a sparse table: any 64-bit number is a key.
+
+    The forward pass pulls rows, the backward pass gathers their gradients, and `step()` pushes
+    those to the table's optimizer. The key `padding_idx` gives zeros, and never has a row.
+    With `freeze`, the layer only reads. Unless the table is `Sync`, gradients are divided by
+    `trainers`, which is the size of the job by default.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        matrix, indices, _ = self._pull(input)
+        return functional.embedding(indices, matrix).to(self._like.dtype)
+
+
+class EmbeddingBag(Layer):
+    """Like `torch.nn.EmbeddingBag`, over a sparse table. See `Embedding` for the rest."""
+
+    def __init__(
+        self,
+        table: ps.SparseTable,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        freeze: bool = False,
+        trainers: int | None = None,
+    ) -> None:
+        if mode not in _BAG_MODES:
+            raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+        super().__init__(table, padding_idx=padding_idx, freeze=freeze, trainers=trainers)
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        matrix, indices, padding_row = self._pull(input)
+        bags = functional.embedding_bag(
+            indices,
+            matrix,
+            None if offsets is None else offsets.to(matrix.device),
+            mode=self.mode,
+            per_sample_weights=None
+            if per_sample_weights is None
+            else per_sample_weights.to(matrix),
+            include_last_offset=self.include_last_offset,
+            padding_idx=padding_row,
+        )
+        return bags.to(self._like.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self._rows}, mode={self.mode!r}"
+
+
+def has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def job_size() -> int:
+    return dist.get_world_size() if has_group() else int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def _keys_of(input: Tensor) -> NDArray[Any]:
+    if not isinstance(input, Tensor) or input.dtype not in _KEY_TYPES:
+        found = input.dtype if isinstance(input, Tensor) else f"a {type(input).__name__}"
+        raise TypeError(f"keys must be a tensor of 32-bit or 64-bit integers, not {found}")
+    if input.is_nested:
+        raise TypeError("keys can't be a nested tensor: pass its values() and offsets()")
+    return input.numpy(force=True)
+
+
+def _gather(rows: Rows, distinct: Keys, matrix: Tensor) -> None:
+    assert matrix.grad is not None
+    rows.gather(distinct, matrix.grad.numpy(force=True))
+    matrix.grad = None  # Or a second pass through the same graph would count this one again.
