@@ -115,7 +115,8 @@ impl Call {
         let done =
             Vec::from_iter((0..outcomes.len()).filter(|&at| outcomes[at].is_ok()).map(address));
         if self.is_edit() && !done.is_empty() {
-            words += &format!(". The part for {} was applied", done.join(", "));
+            let done = done.join(", ");
+            words += &format!(". The part for {done} was applied, and a repeat applies it again");
         }
         Err(error::reworded(error, words))
     }

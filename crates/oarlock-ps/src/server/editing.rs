@@ -10,7 +10,7 @@ use super::waiting::Look;
 use super::workers::Worker;
 use crate::definition::Layout;
 use crate::error::require;
-use crate::frame::Bulk;
+use crate::frame::{BULK_BYTES_MAX, Bulk};
 use crate::protocol::Status;
 use crate::state::{self, Edit, Receipt, Record, Seats};
 use crate::table::Header;
@@ -222,7 +222,7 @@ impl Attempt<'_> {
             Record::Edit { table: table.clone(), edit: Edit::Push, receipts, seats: Seats::new() };
         let outcome = match &offers[..] {
             [only] => self.store.commit(desk, record, &only.bulk),
-            _ => self.store.commit(desk, record, &mean(&offers, dim)),
+            _ => mean(&offers, dim).and_then(|mean| self.store.commit(desk, record, &mean)),
         };
         offers.iter().for_each(|offer| _ = offer.outcome.set(outcome.clone()));
         self.store.notify();
@@ -245,9 +245,12 @@ impl Attempt<'_> {
 }
 
 /// In the order of the workers, so that a rerun gives the same bits.
-fn mean(offers: &[Offer], dim: usize) -> Bulk {
+fn mean(offers: &[Offer], dim: usize) -> Result<Bulk> {
     let parts = Vec::from_iter(offers.iter().map(|it| (&it.bulk.words[..], &it.bulk.floats[..])));
     let mut mean = batch::sum(&parts, dim, 1).remove(0);
     mean.floats.iter_mut().for_each(|sum| *sum /= offers.len() as f32);
-    mean
+    require(mean.bytes() <= BULK_BYTES_MAX, || {
+        "the workers' pushes together have more than 1 GiB for one server: use more servers".into()
+    })?;
+    Ok(mean)
 }
