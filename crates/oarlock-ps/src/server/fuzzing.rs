@@ -12,10 +12,13 @@ use serde::Deserialize;
 
 use super::store::Store;
 use super::{Options, SyncPolicy, session};
+use crate::Mode;
+use crate::checkpoint::Part;
 use crate::frame::{self, Bulk, Sizes};
 use crate::fuzzing::{Frame, Harm, digest, first_table};
 use crate::log::{self, Folder};
 use crate::protocol::{Hello, Request};
+use crate::state::{Edit, Membership};
 use crate::table::Crew;
 
 /// What a client does.
@@ -23,10 +26,22 @@ use crate::table::Crew;
 pub struct Move {
     /// Connects anew, if the number is 0.
     arrival: Option<(u8, Arrival)>,
+    chore: Option<Chore>,
     request: Frame<Request>,
     is_tame: bool,
     /// To all that the connection has sent.
     harm: Harm,
+}
+
+/// Sound requests, which take a script to states that chance seldom would.
+#[derive(Deserialize)]
+enum Chore {
+    Push(Vec<u64>),
+    InStep,
+    Stale,
+    Save,
+    /// The steps of a load, but for the last few.
+    Load(usize),
 }
 
 #[derive(Default, Deserialize)]
@@ -51,15 +66,16 @@ pub fn serve(script: impl Iterator<Item = Move>, dir: &Path) {
     let store = Store::open(options, service, Some(Folder::take(dir).unwrap())).unwrap();
 
     let (mut bytes, mut others) = (Arrival::default().opening(), Vec::new());
-    for (count, Move { arrival, mut request, is_tame, harm }) in (1..).zip(script) {
+    for (count, Move { arrival, chore, mut request, is_tame, harm }) in (1..).zip(script) {
         if let Some((0, arrival)) = arrival {
             others.push(std::mem::replace(&mut bytes, arrival.opening()));
             if !arrival.overlaps {
                 attend(&store, std::mem::take(&mut others));
             }
         }
+        bytes.extend(chore.map_or(Vec::new(), |chore| chore.bytes(2 * count)));
         if is_tame {
-            tame(&mut request.head, count);
+            tame(&mut request.head, 2 * count + 1);
         }
         let (head, bulk) = request.encode();
         let [words, floats] = bulk.parts();
@@ -75,20 +91,59 @@ pub fn serve(script: impl Iterator<Item = Move>, dir: &Path) {
     assert_eq!(digest(&replayed.unwrap().0), digest(&store.read()));
 }
 
-/// Fits a request to the first table and era, and gives an edit a number that is new.
+/// Fits a request to the first table, part and era, and gives an edit a number that is new.
 fn tame(request: &mut Request, count: u64) {
     let first = first_table().definition.layout;
     match request {
         Request::Pull { layout, .. } | Request::Scan { layout, .. } => *layout = first,
         Request::Edit { layout, number, era, .. } => (*layout, *number, *era) = (first, count, 0),
+        Request::Write { part, .. } | Request::Describe { part } | Request::Feed { part } => {
+            *part = first_part()
+        }
         _ => {}
+    }
+}
+
+fn first_part() -> Part {
+    Part { id: 1, checkpoint: "a".into(), count: 1, index: 0 }
+}
+
+impl Chore {
+    fn bytes(self, number: u64) -> Vec<u8> {
+        let (header, mut bulk) = (first_table(), Bulk::default());
+        let edit = |edit| {
+            let (table, layout) = ("a".into(), header.definition.layout.clone());
+            vec![Request::Edit { table, layout, edit, number, era: 0 }]
+        };
+        let requests = match self {
+            Chore::Push(words) => {
+                bulk = Bulk { floats: vec![0.5; words.len() * header.definition.dim()], words };
+                edit(Edit::Push)
+            }
+            Chore::InStep => edit(Edit::SetMode(Mode::sync(2))),
+            Chore::Stale => edit(Edit::SetMode(Mode::stale(2, 1))),
+            Chore::Save => {
+                let write = Request::Write { part: first_part(), cut: Vec::new(), meta_bytes: 0 };
+                vec![Request::Pause, write]
+            }
+            Chore::Load(omitted) => {
+                let membership = Membership { roster: vec![1], era: 0 };
+                let stage = Request::Stage { membership, tables: [("a".into(), header)].into() };
+                let feed = || Request::Feed { part: first_part() };
+                let mut requests = vec![stage, feed(), feed(), Request::Install];
+                requests.truncate(requests.len() - omitted % 4);
+                requests
+            }
+        };
+        let fronts = requests.iter().flat_map(|request| frame::front(request, &bulk));
+        fronts.chain(bulk.parts().concat()).collect()
     }
 }
 
 impl Arrival {
     fn opening(&self) -> Vec<u8> {
         let Arrival { client, worker, place, .. } = *self;
-        let (process, timeout) = (String::new(), Duration::from_millis(1));
+        let (process, timeout) = (String::new(), Duration::from_millis(2));
         let hello = Hello { client, worker, process, place, roster: Vec::new(), timeout };
         let roster = self.other_roster.clone().unwrap_or(vec![1]);
         let declare = Request::Declare { table: "a".into(), definition: first_table().definition };
