@@ -48,7 +48,7 @@ pub(crate) enum Record {
     Forget {
         client: u64,
     },
-    /// Ends the *base*: what a log held when it took its name. That was synced, so it can't be torn,
+    /// Ends the *base*, which was synced before the log took its name. So that can't be torn,
     /// and a part of it is no true state.
     Installed,
     /// Ends the log of a server that stopped, so that damage to the record before is not taken for
