@@ -111,6 +111,31 @@ class Rows:
         return Lookup(self.table, keys, padding_key, read_only=not (training and self.learns))
 
 
+class LayerBase:
+    """The members that are the same in both frameworks."""
+
+    _rows: Rows
+
+    @property
+    def table(self) -> ps.SparseTable:
+        return self._rows.table
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.table.dim
+
+    @property
+    def padding_idx(self) -> int | None:
+        return self._rows.padding_idx
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forgets the gradients gathered since the last step."""
+        self._rows.drop()
+
+    def extra_repr(self) -> str:
+        return str(self._rows)
+
+
 class Step:
     """Takes the layers' gradients, and makes one push of them for each table."""
 
@@ -121,6 +146,8 @@ class Step:
             if not layer.learns:
                 continue
             _, keys, gradients = parts.setdefault(id(table), (table, [], []))
+            if not gathered:
+                continue
             factor = np.float32(1 / (loss_scale * _divisor(layer, job_size)))
             for distinct, gradient in gathered:
                 keys.append(distinct)
@@ -183,7 +210,7 @@ def _nothing(table: ps.SparseTable) -> Push:
 
 def _divisor(layer: Rows, job_size: int) -> int:
     """Makes the trainers' pushes add up to their mean, which a Sync table takes by itself."""
-    mode = layer.table.mode
+    mode = layer.table.mode  # Not cached: any client may change it, and no push would tell.
     if isinstance(mode, ps.Sync):
         return 1
     return layer.trainers or (mode.workers if isinstance(mode, ps.Stale) else job_size)

@@ -240,3 +240,30 @@ def test_an_overflow_anywhere_skips_the_step_everywhere(rank, tables):
     assert_holds(table, reference.embedding.weight.numpy())
     assert_close(inner.dense.weight, reference.dense.weight)
     dist.barrier()
+
+
+@alone
+def test_a_layers_own_step_takes_the_scaler(_, tables):
+    first, second = (Embedding(tables.empty(name)) for name in ["first", "second"])
+    scaler, key = grad_scaler(decr_every_n_nan_or_inf=1), paddle.to_tensor([1])
+    for factor in [np.inf, 1]:
+        scaler.scale(first(key).sum() * factor + second(key).sum()).backward()
+        assert [first.step(scaler), second.step(scaler)] == [factor == 1, True]
+        scaler.update()
+    assert scaler.state_dict()["scale"].item() == 512
+    assert [it.table.pull(key)[0, 0] for it in (first, second)] == pytest.approx([-RATE, -2 * RATE])
+    with pytest.raises(TypeError, match="GradScaler, not a float"):
+        first.step(512.0)
+
+
+@alone
+def test_the_client_takes_paddles_tensors(_, tables):
+    table, rows = tables.empty(), paddle.arange(2 * DIM, dtype="float32").reshape([DIM, 2]).T
+    for key_type, dtype in [("int64", "float32"), ("int32", "float64"), ("int64", "bfloat16")]:
+        keys, values = paddle.to_tensor([-1, 7], key_type), rows.astype(dtype)
+        values.stop_gradient = False
+        table.assign(keys, values)
+        table.push(keys, values)
+        np.testing.assert_allclose(table.pull([2**64 - 1, 7]), (1 - RATE) * rows.numpy(), 1e-6)
+    dense = tables.client.dense_table(f"{tables.prefix}-dense", rows)
+    np.testing.assert_array_equal(dense.pull(), rows.numpy())

@@ -355,3 +355,17 @@ def test_without_a_group_an_overflow_keeps_no_one_waiting(rank, tables):
     assert scaler.get_scale() == [1024, 512][rank]
     assert layer.table.pull([1])[0, 0] == pytest.approx(-RATE / 2)
     tables.client.close()
+
+
+@alone
+def test_a_layers_own_step_takes_the_scaler(_, tables):
+    layer = Embedding(tables.empty())
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    for factor in [torch.inf, 1]:
+        scaler.scale(layer(torch.tensor(1)).sum() * factor).backward()
+        assert layer.step(scaler) == (factor == 1)
+        scaler.update()
+    assert (scaler.get_scale(), layer.table.steps) == (512, 1)
+    assert layer.table.pull([1])[0, 0] == pytest.approx(-RATE)
+    with pytest.raises(TypeError, match="GradScaler, not a float"):
+        layer.step(512.0)

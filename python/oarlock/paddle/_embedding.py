@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from oarlock import ps
-from oarlock._embedding import Keys, Rows, Step, require_layers
+from oarlock._embedding import Keys, LayerBase, Rows, Step, require_layers
 from oarlock.paddle import _private
 
 
-class Embedding(paddle.nn.Layer):
+class Embedding(LayerBase, paddle.nn.Layer):
     """Like `paddle.nn.Embedding`, over a sparse table: any 64-bit number is a key.
 
     The forward pass pulls rows, the backward pass gathers their gradients, and `step()` pushes
@@ -38,18 +38,6 @@ class Embedding(paddle.nn.Layer):
         # Has the output's type and place, since `to` converts buffers.
         self.register_buffer("_like", paddle.zeros([1]), persistable=False)
 
-    @property
-    def table(self) -> ps.SparseTable:
-        return self._rows.table
-
-    @property
-    def embedding_dim(self) -> int:
-        return self.table.dim
-
-    @property
-    def padding_idx(self) -> int | None:
-        return self._rows.padding_idx
-
     def forward(self, x: Tensor) -> Tensor:
         lookup = self._rows.look_up(_keys_of(x), training=self._is_training())
         place, dtype = self._like.place, self._like.dtype
@@ -70,23 +58,17 @@ class Embedding(paddle.nn.Layer):
         """
         self._rows.prefetch(_keys_of(x), training=self._is_training())
 
-    def step(self) -> None:
+    def step(self, scaler: Any = None) -> bool:
         """Pushes the gradients gathered since the last step, and forgets them.
 
-        Under a `GradScaler`, use `oarlock.paddle.step`, which unscales them.
+        Under loss scaling, pass the `scaler`, after its `step` and before its `update`. An overflow
+        in this layer's gradients on any rank then makes all skip the push and return False.
         """
-        Step([self._rows], dist.get_world_size()).push()
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forgets the gradients gathered since the last step."""
-        self._rows.drop()
+        return step(self, scaler=scaler)
 
     def clear_gradients(self, set_to_zero: bool = True) -> None:
         """Paddle's name for `zero_grad`."""
         self._rows.drop()
-
-    def extra_repr(self) -> str:
-        return str(self._rows)
 
     def _is_training(self) -> bool:
         return bool(self.training and paddle.is_grad_enabled())
@@ -103,6 +85,8 @@ def step(model: paddle.nn.Layer, *optimizers: Any, scaler: Any = None, group: An
         raise TypeError(f"step takes the model first, not a {type(model).__name__}")
     if any(isinstance(it, paddle.amp.GradScaler) for it in optimizers):
         raise TypeError("pass the scaler by name: step(model, optimizer, scaler=scaler)")
+    if scaler is not None and not hasattr(scaler, "is_enable"):
+        raise TypeError(f"scaler must be a paddle.amp.GradScaler, not a {type(scaler).__name__}")
     found = [it._rows for it in model.sublayers(include_self=True) if isinstance(it, Embedding)]
     layers = require_layers(found, model)
     if scaler is None or not scaler.is_enable():
@@ -122,7 +106,7 @@ def step(model: paddle.nn.Layer, *optimizers: Any, scaler: Any = None, group: An
         tables.skip(voters)
     else:
         tables.push()
-    _private.set_overflow(scaler, overflow)
+    _private.set_overflow(scaler, model, overflow)
     for optimizer in optimizers:
         scaler.step(optimizer)
     return not overflow

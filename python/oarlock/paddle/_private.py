@@ -212,7 +212,11 @@ def unscale(scaler: Any, optimizer: object) -> bool:
     return bool(scaler._found_inf)
 
 
-def set_overflow(scaler: Any, overflow: bool) -> None:
-    """The first is what the scaler's `step` goes by, and the second its `update`."""
+def set_overflow(scaler: Any, model: object, overflow: bool) -> None:
+    """Records a step of `model` as if it were one more optimizer, and keeps an earlier overflow."""
+    states, stepped = scaler._optimizer_states, _SCALER_STAGE.get().STEPPED
+    is_first = all(it["state"] is not stepped for it in states.values())
+    states[id(model)]["state"] = stepped
+    # The first is what the scaler's `step` goes by, and the second its `update`.
     scaler._found_inf = paddle.to_tensor([overflow])
-    scaler._cache_found_inf = overflow
+    scaler._cache_found_inf = overflow or (not is_first and bool(scaler._cache_found_inf))

@@ -14,17 +14,16 @@ from typing import TYPE_CHECKING, NoReturn
 
 __all__ = ["Embedding", "EmbeddingBag", "register", "step"]
 
-_MODULES = {"Embedding": "_embedding", "EmbeddingBag": "_embedding", "step": "_step"}
+_LAZY = ("Embedding", "EmbeddingBag", "step")
 
 if TYPE_CHECKING:
-    from oarlock.torch._embedding import Embedding, EmbeddingBag
-    from oarlock.torch._step import step
+    from oarlock.torch._embedding import Embedding, EmbeddingBag, step
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _MODULES:
+        if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}._embedding"), name)
 
 
 def register() -> None:

@@ -4,7 +4,6 @@ They have no parameters and no buffers, so DDP, optimizers and `state_dict` pass
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,16 +11,19 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.nn import functional
+from torch.optim import Optimizer
 
 from oarlock import ps
-from oarlock._embedding import Keys, Rows, Step
+from oarlock._embedding import Keys, LayerBase, Rows, require_layers
+from oarlock.torch._step import step_together
 
 _KEY_TYPES = (torch.int64, torch.uint64, torch.int32, torch.uint32)
 _BAG_MODES = ("sum", "mean", "max")
 
 
-class Layer(nn.Module):
+class Layer(LayerBase, nn.Module):
     """What `Embedding` and `EmbeddingBag` share."""
 
     def __init__(
@@ -37,18 +39,6 @@ class Layer(nn.Module):
         # Has the output's type and device. As a buffer, DDP would broadcast it in every pass.
         self._like = torch.empty(0)
 
-    @property
-    def table(self) -> ps.SparseTable:
-        return self._rows.table
-
-    @property
-    def embedding_dim(self) -> int:
-        return self.table.dim
-
-    @property
-    def padding_idx(self) -> int | None:
-        return self._rows.padding_idx
-
     def prefetch(self, input: Tensor) -> None:
         """Starts the pull for a later forward pass with the same keys.
 
@@ -56,23 +46,17 @@ class Layer(nn.Module):
         """
         self._rows.prefetch(_keys_of(input), training=self._is_training())
 
-    def step(self) -> None:
+    def step(self, scaler: GradScaler | None = None) -> bool:
         """Pushes the gradients gathered since the last step, and forgets them.
 
-        Under a `GradScaler`, use `oarlock.torch.step`, which unscales them.
+        Under loss scaling, pass the `scaler`, after its `step` and before its `update`. An overflow
+        in this layer's gradients on any rank then makes all skip the push and return False.
         """
-        Step([self._rows], job_size()).push()
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forgets the gradients gathered since the last step."""
-        self._rows.drop()
+        return step(self, scaler=scaler)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self._rows.freeze = not requires_grad
         return self
-
-    def extra_repr(self) -> str:
-        return str(self._rows)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._like = fn(self._like)
@@ -151,12 +135,24 @@ class EmbeddingBag(Layer):
         return f"{self._rows}, mode={self.mode!r}"
 
 
-def has_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
+def step(
+    model: nn.Module,
+    *optimizers: Optimizer,
+    scaler: GradScaler | None = None,
+    group: "dist.ProcessGroup | None" = None,
+) -> bool:
+    """Pushes the gradients of all embedding layers in `model`, then steps the optimizers.
 
-
-def job_size() -> int:
-    return dist.get_world_size() if has_group() else int(os.environ.get("WORLD_SIZE") or 1)
+    With a `scaler`, this takes the place of `scaler.step(optimizer)`. An overflow in any gradient
+    on any rank of `group` makes all skip the whole step and return False, and the next
+    `scaler.update()` lowers the scale.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"step takes the model first, not a {type(model).__name__}")
+    if any(isinstance(it, GradScaler) for it in optimizers):
+        raise TypeError("pass the scaler by name: step(model, optimizer, scaler=scaler)")
+    layers = require_layers([it._rows for it in model.modules() if isinstance(it, Layer)], model)
+    return step_together(model, layers, optimizers, scaler, group)
 
 
 def _keys_of(input: Tensor) -> NDArray[Any]:

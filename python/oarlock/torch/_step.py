@@ -4,6 +4,7 @@ A `GradScaler` decides for each optimizer alone whether to skip. That is enough 
 all ranks have the same gradients. Those of rows differ, so here the trainers agree first.
 """
 
+import os
 from collections.abc import Sequence
 
 import torch
@@ -12,27 +13,26 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
-from oarlock._embedding import Step, require_layers
-from oarlock.torch._embedding import Layer, has_group, job_size
+from oarlock._embedding import Rows, Step
 
 
-def step(
+def has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def job_size() -> int:
+    return dist.get_world_size() if has_group() else int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def step_together(
     model: nn.Module,
-    *optimizers: Optimizer,
-    scaler: GradScaler | None = None,
-    group: "dist.ProcessGroup | None" = None,
+    layers: list[Rows],
+    optimizers: Sequence[Optimizer],
+    scaler: GradScaler | None,
+    group: "dist.ProcessGroup | None",
 ) -> bool:
-    """Pushes the gradients of all embedding layers in `model`, then steps the optimizers.
-
-    With a `scaler`, this takes the place of `scaler.step(optimizer)`. An overflow in any gradient
-    on any rank of `group` makes all skip the whole step and return False, and the next
-    `scaler.update()` lowers the scale.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"step takes the model first, not a {type(model).__name__}")
-    if any(isinstance(it, GradScaler) for it in optimizers):
-        raise TypeError("pass the scaler by name: step(model, optimizer, scaler=scaler)")
-    layers = require_layers([it._rows for it in model.modules() if isinstance(it, Layer)], model)
+    if not isinstance(scaler, GradScaler | None):
+        raise TypeError(f"scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}")
     if scaler is None or not scaler.is_enabled():
         Step(layers, job_size()).push()
         for optimizer in optimizers:
