@@ -254,3 +254,16 @@ def test_steps_and_leavers_outlast_a_servers_restart(servers, tmp_path, connect,
     step(stale[1])
     work.wait()
     assert value(stale[0]) == -4
+
+
+def test_two_clients_cannot_push_under_one_number(servers, connect, name):
+    own = servers(1, OARLOCK_PEER_TIMEOUT="1")
+    first, second = (
+        connect(own, worker=0).sparse_table(name, 1, optimizer=ps.Sgd(1), mode=ps.Sync(1))
+        for _ in range(2)
+    )
+    first.push([1], [[1]])
+    with pytest.raises(oarlock.Mismatch, match="another client is worker 0"):
+        second.push([1], [[10]])
+    first.push([1], [[1]])
+    assert first.pull([1]) == -2

@@ -46,6 +46,10 @@ pub use client::{Builder, Client, DenseTable, Scan, SparseTable, Table, Work};
 pub use definition::{Adagrad, Adam, Definition, Ftrl, Init, Mode, Optimizer, RowwiseAdagrad, Sgd};
 pub use oarlock::{Error, ErrorKind, Result, Transport};
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/parameter-server.md")]
+struct Manual;
+
 /// Locks a mutex. A panic on another thread must not become a second one here.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
