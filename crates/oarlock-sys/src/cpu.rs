@@ -1,25 +1,45 @@
 //! Hints to the cache, and vector instructions that are chosen at run time.
 
+use std::arch::asm;
+use std::mem::MaybeUninit;
+
 const LINE_BYTES: usize = 64;
 
 /// The processor follows a longer run of lines by itself.
 const HINTED_BYTES_MAX: usize = 4 * LINE_BYTES;
 
-/// Asks for the first cache lines of some values, ahead of their use.
+/// How many places are asked for at once. Their lines, and their pages' addresses, all stay cached.
+pub const BURST: usize = 256;
+
+/// Asks for the first lines of `bytes` at each of up to [`BURST`] places, ahead of their use.
+///
+/// A hint waits for its page's address, and so do the instructions after it once the processor's
+/// window is full. Only a loop of hints alone has enough of them under way.
 #[inline(always)]
-pub fn prefetch<T>(values: *const [T]) {
-    let start = values.cast::<u8>();
-    let end = start.wrapping_add((values.len() * size_of::<T>()).min(HINTED_BYTES_MAX));
-    let mut line = start.map_addr(|address| address & !(LINE_BYTES - 1));
-    while line < end {
-        // SAFETY: a hint changes no memory and can't fault.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-            #[cfg(target_arch = "aarch64")]
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
-        line = line.wrapping_add(LINE_BYTES);
+pub fn prefetch<T>(places: impl IntoIterator<Item = *const T>, bytes: usize) {
+    let Some(last) = bytes.min(HINTED_BYTES_MAX).checked_sub(1) else { return };
+    let (mut starts, mut count) = ([const { MaybeUninit::<*const u8>::uninit() }; BURST], 0);
+    for (start, place) in starts.iter_mut().zip(places) {
+        start.write(place.cast());
+        count += 1;
+    }
+    // SAFETY: those have just been written.
+    let starts = unsafe { starts[..count].assume_init_ref() };
+    let may_straddle = !bytes.is_power_of_two() && !bytes.is_multiple_of(LINE_BYTES);
+    for offset in (0..=last).step_by(LINE_BYTES).chain(may_straddle.then_some(last)) {
+        starts.iter().for_each(|start| hint(start.wrapping_add(offset)));
+    }
+}
+
+/// The line goes to the second level, which can have more misses under way than the first.
+#[inline(always)]
+fn hint(line: *const u8) {
+    // SAFETY: a hint changes no memory and can't fault.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetcht1 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pldl2keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
     }
 }
 

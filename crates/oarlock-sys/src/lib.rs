@@ -4,6 +4,7 @@
 //! - `pages`: private memory, in huge pages where the system has them;
 //! - `cpu`: hints to the cache, and vector instructions that are chosen at run time;
 //! - `mailbox`: a way to hand that file to a process on the same host, and to no other;
+//! - `file`: keeping a file that is only written out of the system's cache;
 //! - `futex`: a wait on a word of shared memory that another process can end;
 //! - `socket`: writes that raise no signal, and word of whether the peer's kernel answers;
 //! - `fork`: descriptors that a forked child does not keep open;
@@ -34,6 +35,7 @@ mod darwin;
 #[cfg(test)]
 #[path = "darwin/tests.rs"]
 mod darwin_tests;
+pub mod file;
 pub mod fork;
 #[cfg(target_os = "linux")]
 mod linux;

@@ -104,7 +104,7 @@ impl Conversation<'_> {
 
     fn read_rows(&mut self, sizes: Sizes) -> io::Result<()> {
         let ticket = self.oldest()?;
-        let (Call { rows, dim, .. }, errand) = (&*ticket.call, ticket.errand());
+        let (Call { rows, dim, errands, .. }, errand) = (&*ticket.call, ticket.errand());
         let (values, first) = (sizes.floats as usize, self.rows_received);
         let count =
             values.checked_div(*dim).filter(|count| count * dim == values && sizes.words == 0);
@@ -115,12 +115,16 @@ impl Conversation<'_> {
         let is_wanted = || self.driver.is_patient(ANSWER_GRACE);
         let mut fill =
             |into: &mut [f32]| self.stream.read_all(bytemuck::cast_slice_mut(into), &is_wanted);
+        // The rows get their length here, so that their lines need not come from another core.
         let Some(places) = &errand.places else {
-            return fill(&mut lock(rows)[first * dim..][..values]);
+            let mut rows = lock(rows);
+            rows.resize(first * dim + values, 0.0);
+            return fill(&mut rows[first * dim..]);
         };
         self.scratch.resize(values, 0.0);
         fill(&mut self.scratch)?;
         let mut rows = lock(rows);
+        rows.resize(errands.iter().map(|it| it.bulk.words.len() * dim).sum(), 0.0);
         for (&place, row) in places[first..].iter().zip(self.scratch.chunks_exact(*dim)) {
             rows[place as usize * dim..][..*dim].copy_from_slice(row);
         }

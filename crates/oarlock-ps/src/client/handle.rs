@@ -109,7 +109,8 @@ impl Handle {
             _ => spread(keys, servers, &request),
         };
         let mut call = self.core.new_call(format!("the pull from {:?}", self.name), errands);
-        let rows = bytemuck::allocation::try_zeroed_vec(keys.len() * dim).map_err(|()| {
+        let mut rows = Vec::new();
+        rows.try_reserve_exact(keys.len() * dim).map_err(|_| {
             error::system(format!(
                 "there is no memory for {} rows of {dim}: pull fewer at once",
                 keys.len()

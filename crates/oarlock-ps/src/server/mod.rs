@@ -88,6 +88,7 @@ impl Server {
         let mut server = Server { store, address: door.address, threads: Vec::new() };
         server.spawn("oarlock-door", move |store| door.serve(store))?;
         if server.store.folder.is_some() {
+            server.spawn("oarlock-uncache", |store| upkeep::uncache_logs(store))?;
             server.spawn("oarlock-compact", |store| upkeep::compact_when_due(store))?;
         }
         if let SyncPolicy::Every(period) = server.store.options.sync {

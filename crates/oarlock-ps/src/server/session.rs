@@ -78,7 +78,8 @@ pub(super) fn serve(
 
 impl Session<'_> {
     fn run(&mut self) -> io::Result<()> {
-        let mut bulk = Bulk::default();
+        // With one, each pull would cut short the floats that the next push must then clear anew.
+        let mut bulks = [Bulk::default(), Bulk::default()];
         while self.is_wanted() {
             self.tell_era()?;
             let (stream, is_wanted) = self.parts();
@@ -86,11 +87,12 @@ impl Session<'_> {
                 stream.rest()?;
                 continue;
             };
-            let head = sizes.read(&mut bulk, |into| stream.read_all(into, &is_wanted))?;
+            let bulk = &mut bulks[usize::from(sizes.floats > 0)];
+            let head = sizes.read(bulk, |into| stream.read_all(into, &is_wanted))?;
             drop(is_wanted);
             let mut reply = Bulk::default();
             let outcome = match frame::decode(&head) {
-                Ok(request) => self.handle(request, &mut bulk, &mut reply),
+                Ok(request) => self.handle(request, bulk, &mut reply),
                 Err(why) => Err(error::argument(why.to_string())),
             };
             self.broken.take().map_or(Ok(()), Err)?;

@@ -23,10 +23,27 @@ use crate::{Result, error, lock};
 const GROWTH_MAX: u64 = 2;
 
 const TICK: Duration = Duration::from_millis(20);
+const UNCACHE_AFTER_BYTES: u64 = 16 << 20;
 const RETRY_DELAY: Duration = Duration::from_secs(30);
 
 /// The desk's lock is not fair, so a compaction leaves it for this long after each piece.
 const PIECE_PAUSE: Duration = Duration::from_micros(100);
+
+/// Keeps the logs from filling the system's cache, and the disk from having all its work at once.
+pub(super) fn uncache_logs(store: &Store) {
+    let mut seen = 0;
+    while sleep(store, TICK) {
+        let desk = store.desk();
+        let logs = desk.log.iter().chain(desk.compaction.iter().map(|draft| &draft.log));
+        let (files, lens): (Vec<_>, Vec<_>) = logs.map(|it| (Arc::clone(&it.file), it.len)).unzip();
+        drop(desk);
+        let len: u64 = lens.iter().sum();
+        if len.abs_diff(seen) >= UNCACHE_AFTER_BYTES {
+            files.iter().for_each(|file| oarlock_sys::file::uncache(file));
+            seen = len;
+        }
+    }
+}
 
 pub(super) fn sync_every(store: &Store, period: Duration) {
     let mut synced = None;

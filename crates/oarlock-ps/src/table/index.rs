@@ -5,9 +5,10 @@
 //! for more than a part. A hash is therefore also a cursor, which holds across any change.
 
 use std::hint::select_unpredictable;
-use std::{io, ptr, slice};
+use std::{io, ptr};
 
 use bytemuck::{Pod, Zeroable};
+use oarlock_sys::cpu::BURST;
 use oarlock_sys::{HUGE_PAGE_BYTES, Pages, cpu};
 
 use crate::batch::{mix, scale};
@@ -15,11 +16,9 @@ use crate::batch::{mix, scale};
 /// Stands for the row of a key that has none.
 pub(super) const ABSENT: u32 = u32::MAX;
 
-/// How many keys ahead of the work their memory is asked for.
-pub(super) const AHEAD: usize = 32;
-
 const SLOTS: usize = 5;
-const HUGE_PAGE_BUCKETS: usize = HUGE_PAGE_BYTES / size_of::<Bucket>();
+const BUCKET_BYTES: usize = size_of::<Bucket>();
+const HUGE_PAGE_BUCKETS: usize = HUGE_PAGE_BYTES / BUCKET_BYTES;
 const BUCKETS_MIN: usize = 64;
 const BUCKETS_MAX: usize = 5 * HUGE_PAGE_BUCKETS;
 const BUCKETS_AFTER_SPLIT: usize = 3 * HUGE_PAGE_BUCKETS;
@@ -74,40 +73,38 @@ impl Index {
         locate(buckets, home, key).map_or(ABSENT, |(at, slot)| buckets[at].rows[slot])
     }
 
-    #[inline(always)]
-    pub(super) fn prefetch(&self, key: u64) {
-        let (buckets, home) = self.home(key);
-        cpu::prefetch(&buckets[home..=home]);
+    /// Asks for the buckets of a burst of keys.
+    pub(super) fn prefetch(&self, keys: &[u64]) {
+        cpu::prefetch(keys.iter().map(|&key| ptr::from_ref(self.home_bucket(key))), BUCKET_BYTES);
     }
 
     /// A key that is not in its home bucket is put off, so that no miss of the cache and no
     /// mispredicted branch holds up the others.
     pub(super) fn find_all(&self, keys: &[u64], rows: &mut [u32]) {
-        let mut displaced = vec![0_u32; keys.len()];
+        let (mut homes, mut displaced) = ([self.home_bucket(0); BURST], [0; BURST]);
         cpu::vectorized(
             #[inline(always)]
             || {
-                let homes = Vec::from_iter(keys.iter().map(|&key| {
-                    let (buckets, home) = self.home(key);
-                    &buckets[home]
-                }));
-                let mut count = 0;
-                homes.iter().take(AHEAD).for_each(|home| cpu::prefetch(slice::from_ref(*home)));
-                for (at, (home, row)) in homes.iter().zip(&mut *rows).enumerate() {
-                    if let Some(later) = homes.get(at + AHEAD) {
-                        cpu::prefetch(slice::from_ref(*later));
+                for (keys, rows) in keys.chunks(BURST).zip(rows.chunks_mut(BURST)) {
+                    for (home, &key) in homes.iter_mut().zip(keys) {
+                        *home = self.home_bucket(key);
                     }
-                    let slot = home.slot_of(keys[at]);
-                    let is_here = slot < usize::from(home.len);
-                    *row = select_unpredictable(is_here, home.rows[slot.min(SLOTS - 1)], ABSENT);
-                    let is_displaced = !is_here & (home.passed > 0);
-                    let next = ptr::from_ref(*home).wrapping_add(is_displaced.into());
-                    cpu::prefetch(ptr::slice_from_raw_parts(next, 1));
-                    displaced[count] = at as u32;
-                    count += usize::from(is_displaced);
-                }
-                for &at in &displaced[..count] {
-                    rows[at as usize] = self.find(keys[at as usize]);
+                    let homes = &homes[..keys.len()];
+                    cpu::prefetch(homes.iter().map(|&home| ptr::from_ref(home)), BUCKET_BYTES);
+                    let mut count = 0;
+                    for (at, (home, row)) in homes.iter().zip(&mut *rows).enumerate() {
+                        let slot = home.slot_of(keys[at]);
+                        let is_here = slot < usize::from(home.len);
+                        *row =
+                            select_unpredictable(is_here, home.rows[slot.min(SLOTS - 1)], ABSENT);
+                        displaced[count] = at;
+                        count += usize::from(!is_here & (home.passed > 0));
+                    }
+                    let next = |&at: &usize| ptr::from_ref(homes[at]).wrapping_add(1);
+                    cpu::prefetch(displaced[..count].iter().map(next), 3 * BUCKET_BYTES);
+                    for &at in &displaced[..count] {
+                        rows[at] = self.find(keys[at]);
+                    }
                 }
             },
         )
@@ -165,6 +162,12 @@ impl Index {
         (part.buckets(), part.home(hash))
     }
 
+    #[inline(always)]
+    fn home_bucket(&self, key: u64) -> &Bucket {
+        let (buckets, home) = self.home(key);
+        &buckets[home]
+    }
+
     /// Small steps keep a part at least three fifths full.
     fn grow(&mut self, number: usize) -> io::Result<()> {
         let old = &self.parts[number];
@@ -206,7 +209,7 @@ impl Part {
         // Parts fill at one pace. With one limit, they would all grow within a few requests.
         let load_per_mille = 780 + scale(mix(first_hash), 80);
         let len_max = buckets * SLOTS * load_per_mille / 1000;
-        let pages = Pages::new(buckets * size_of::<Bucket>(), true)?;
+        let pages = Pages::new(buckets * BUCKET_BYTES, true)?;
         Ok(Part { pages, first_hash, depth, len: 0, len_max })
     }
 
@@ -217,7 +220,7 @@ impl Part {
 
     #[inline(always)]
     fn home(&self, hash: u64) -> usize {
-        scale(hash << self.depth, self.pages.len() / size_of::<Bucket>())
+        scale(hash << self.depth, self.pages.len() / BUCKET_BYTES)
     }
 
     fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
@@ -336,7 +339,7 @@ mod tests {
         }
         for index in indexes {
             assert!(index.parts.iter().all(|part| part.buckets().len() <= BUCKETS_MAX));
-            assert!(index.buckets() * size_of::<Bucket>() <= 22 * 1_500_000);
+            assert!(index.buckets() * BUCKET_BYTES <= 22 * 1_500_000);
             assert!((0..1_500_000).all(|row| index.find(u64::from(row) << 20) == row));
         }
     }

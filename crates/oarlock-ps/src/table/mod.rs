@@ -8,10 +8,11 @@ mod update;
 
 use std::io;
 
+use oarlock_sys::cpu::{self, BURST};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use crew::Crew;
-use index::{ABSENT, AHEAD};
+use index::ABSENT;
 use rows::Rows;
 use update::Step;
 
@@ -115,12 +116,13 @@ impl Table {
     pub(crate) fn pull(&self, keys: &[u64], into: &mut [f32], missing: &mut Vec<u64>) {
         let (slab, init) = (&self.rows.slab, self.header.definition.init);
         let rows = self.rows.find_all(keys, self.oldest(), &Crew::default());
-        oarlock_sys::cpu::vectorized(
+        cpu::vectorized(
             #[inline(always)]
             || {
-                (0..AHEAD).for_each(|at| slab.prefetch_values(rows.get(at)));
                 for (at, into) in into.chunks_exact_mut(slab.dim).enumerate() {
-                    slab.prefetch_values(rows.get(at + AHEAD));
+                    if at % BURST == 0 {
+                        slab.prefetch_values(&rows[at..]);
+                    }
                     if rows[at] == ABSENT {
                         init.fill(keys[at], into);
                         missing.push(keys[at]);
@@ -134,14 +136,9 @@ impl Table {
 
     /// Gives a row to each key that has none, and returns all their rows.
     pub(crate) fn make(&mut self, keys: &[u64], crew: &Crew) -> io::Result<Vec<u32>> {
-        let (oldest, steps) = (self.oldest(), self.header.steps);
-        let (mut rows, mut fresh) = (Vec::with_capacity(keys.len()), Vec::new());
-        for (at, &key) in keys.iter().enumerate() {
-            self.rows.prefetch(keys.get(at + AHEAD));
-            let (row, is_new) = self.rows.obtain(key, oldest, steps)?;
-            rows.push(row);
-            fresh.push(if is_new { row } else { ABSENT });
-        }
+        let found = self.rows.obtain_all(keys, self.oldest(), self.header.steps)?;
+        let (rows, fresh): (Vec<u32>, Vec<u32>) =
+            found.into_iter().map(|(row, is_new)| (row, if is_new { row } else { ABSENT })).unzip();
         let (init, state) = (self.header.definition.init, self.initial_state());
         self.rows.slab.change_each(
             &fresh,
@@ -181,7 +178,7 @@ impl Table {
     }
 
     pub(crate) fn assign(&mut self, keys: &[u64], values: &[f32], crew: &Crew) -> io::Result<()> {
-        let rows = self.rows.obtain_all(keys)?;
+        let rows = self.rows.claim_all(keys)?;
         let (dim, state, steps) = (self.dim(), self.initial_state(), self.header.steps);
         self.rows.slab.change_each(&rows, crew, |at, row| {
             row.values.copy_from_slice(&values[at * dim..][..dim]);

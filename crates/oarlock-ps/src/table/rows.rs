@@ -5,8 +5,10 @@
 
 use std::io;
 
+use oarlock_sys::cpu::BURST;
+
 use super::Crew;
-use super::index::{ABSENT, AHEAD, Index};
+use super::index::{ABSENT, Index};
 use super::slab::Slab;
 use crate::frame::Bulk;
 
@@ -61,11 +63,8 @@ impl Rows {
         let shares = keys.chunks(share).zip(rows.chunks_mut(share)).collect();
         crew.each(shares, |(keys, rows)| {
             self.index.find_all(keys, rows);
-            for at in (0..rows.len()).take_while(|_| oldest > 0) {
-                self.slab.prefetch(rows.get(at + AHEAD));
-                if !self.is_live(rows[at], oldest) {
-                    rows[at] = ABSENT;
-                }
+            if oldest > 0 {
+                self.hide_expired(rows, oldest);
             }
         });
         rows
@@ -100,9 +99,21 @@ impl Rows {
         Ok((row, true))
     }
 
-    /// Asks for the memory that `obtain` will need.
-    pub(super) fn prefetch(&self, key: Option<&u64>) {
-        key.into_iter().for_each(|&key| self.index.prefetch(key));
+    /// Calls `obtain` for each key.
+    pub(super) fn obtain_all(
+        &mut self,
+        keys: &[u64],
+        oldest: u64,
+        stamp: u64,
+    ) -> io::Result<Vec<(u32, bool)>> {
+        let mut rows = Vec::with_capacity(keys.len());
+        for keys in keys.chunks(BURST) {
+            self.index.prefetch(keys);
+            for &key in keys {
+                rows.push(self.obtain(key, oldest, stamp)?);
+            }
+        }
+        Ok(rows)
     }
 
     pub(super) fn remove(&mut self, key: u64) {
@@ -144,7 +155,9 @@ impl Rows {
             Bulk { words: vec![0; 2 * count], floats: vec![0.0; count * (dim + state_width)] };
         let (values, state) = piece.floats.split_at_mut(count * dim);
         for (at, &(key, row)) in found.iter().enumerate() {
-            self.slab.prefetch(found.get(at + AHEAD / 2).map(|(_, row)| row));
+            if at % BURST == 0 {
+                self.slab.prefetch(&Vec::from_iter(found[at..].iter().take(BURST).map(|it| it.1)));
+            }
             let row = self.slab.row(row);
             (piece.words[at], piece.words[count + at]) = (key, *row.stamp);
             values[at * dim..][..dim].copy_from_slice(row.values);
@@ -158,7 +171,7 @@ impl Rows {
         let (keys, stamps) = piece.words.split_at(piece.words.len() / 2);
         let (dim, state_width) = self.widths();
         let (values, state) = piece.floats.split_at(keys.len() * dim);
-        let rows = self.obtain_all(keys)?;
+        let rows = self.claim_all(keys)?;
         self.slab.change_each(&rows, crew, |at, row| {
             row.values.copy_from_slice(&values[at * dim..][..dim]);
             row.state.copy_from_slice(&state[at * state_width..][..state_width]);
@@ -168,12 +181,17 @@ impl Rows {
     }
 
     /// Rows for the caller to overwrite.
-    pub(super) fn obtain_all(&mut self, keys: &[u64]) -> io::Result<Vec<u32>> {
-        let obtain = |(at, &key)| {
-            self.prefetch(keys.get(at + AHEAD));
-            Ok(self.obtain(key, 0, 0)?.0)
-        };
-        keys.iter().enumerate().map(obtain).collect()
+    pub(super) fn claim_all(&mut self, keys: &[u64]) -> io::Result<Vec<u32>> {
+        Ok(self.obtain_all(keys, 0, 0)?.into_iter().map(|(row, _)| row).collect())
+    }
+
+    fn hide_expired(&self, rows: &mut [u32], oldest: u64) {
+        for rows in rows.chunks_mut(BURST) {
+            self.slab.prefetch_stamps(rows);
+            rows.iter_mut()
+                .filter(|row| !self.is_live(**row, oldest))
+                .for_each(|row| *row = ABSENT);
+        }
     }
 
     #[inline]

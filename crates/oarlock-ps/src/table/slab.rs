@@ -1,15 +1,17 @@
 //! The memory of a table's rows. It grows by segments, so a row never moves.
 //!
-//! A segment holds its rows' values, then their optimizer state, and then their stamps. A pull thus
-//! reads only lines that it needs.
+//! A segment holds its rows' values, then their optimizer state, and then their stamps. So a pull
+//! touches as few lines and pages as it would with no optimizer.
 
 use std::io;
 use std::ptr::slice_from_raw_parts_mut;
 
+use oarlock_sys::cpu::BURST;
 use oarlock_sys::{Pages, cpu};
 
 use super::Crew;
-use super::index::{ABSENT, AHEAD};
+use super::index::ABSENT;
+use crate::batch::scale;
 
 const SEGMENT_BYTES_MAX: usize = 32 << 20;
 
@@ -40,12 +42,16 @@ pub(super) struct RowMut<'a> {
     pub(super) stamp: &'a mut u64,
 }
 
+/// Of a row's values, its state and its stamp.
+type Addresses = (*mut [f32], *mut [f32], *mut u64);
+
 impl Slab {
     pub(super) fn new(dim: usize, state_width: usize) -> Slab {
         let shift = (SEGMENT_BYTES_MAX / (4 * (dim + state_width) + 8)).ilog2();
         Slab { dim, state_width, shift, segments: Vec::new(), reached: 0, first_free: ABSENT }
     }
 
+    #[inline(always)]
     pub(super) fn row_bytes(&self) -> usize {
         4 * (self.dim + self.state_width) + 8
     }
@@ -85,23 +91,25 @@ impl Slab {
         unsafe { self.claim(row) }
     }
 
-    /// Asks for a row's values, if there is a row.
+    /// Asks for the values of a burst of rows.
     #[inline(always)]
-    pub(super) fn prefetch_values(&self, row: Option<&u32>) {
-        if let Some(&row) = row.filter(|row| **row != ABSENT) {
-            cpu::prefetch(self.addresses(row).0);
-        }
+    pub(super) fn prefetch_values(&self, rows: &[u32]) {
+        cpu::prefetch(self.present(rows).map(|it| it.0.cast::<f32>().cast_const()), 4 * self.dim);
     }
 
-    /// Asks for the whole of a row, if there is one.
+    /// Asks for the stamps of a burst of rows.
     #[inline(always)]
-    pub(super) fn prefetch(&self, row: Option<&u32>) {
-        if let Some(&row) = row.filter(|row| **row != ABSENT) {
-            let (values, state, stamp) = self.addresses(row);
-            cpu::prefetch(values);
-            cpu::prefetch(state);
-            cpu::prefetch(slice_from_raw_parts_mut(stamp, 1));
-        }
+    pub(super) fn prefetch_stamps(&self, rows: &[u32]) {
+        cpu::prefetch(self.present(rows).map(|it| it.2.cast_const()), size_of::<u64>());
+    }
+
+    /// Asks for the whole of a burst of rows.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, rows: &[u32]) {
+        self.prefetch_values(rows);
+        let state = self.present(rows).map(|it| it.1.cast::<f32>().cast_const());
+        cpu::prefetch(state, 4 * self.state_width);
+        self.prefetch_stamps(rows);
     }
 
     /// Calls `change` with each position in `rows` and the row there, on several threads. A row
@@ -113,21 +121,18 @@ impl Slab {
         change: impl Fn(usize, RowMut) + Sync,
     ) {
         let threads = crew.threads_for(rows.len() * self.row_bytes());
-        let mut shares = vec![(Vec::new(), Vec::new()); threads];
-        for (position, &row) in rows.iter().enumerate().filter(|(_, row)| **row != ABSENT) {
-            let (positions, rows) = &mut shares[(row / RUN_ROWS % threads as u32) as usize];
-            positions.push(position as u32);
-            rows.push(row);
-        }
         let slab = &*self;
-        crew.each(shares, |(positions, rows)| {
+        crew.each(Vec::from_iter(0..threads), |thread| {
             cpu::vectorized(
                 #[inline(always)]
                 || {
-                    for (at, (&position, &row)) in positions.iter().zip(&rows).enumerate() {
-                        slab.prefetch(rows.get(at + AHEAD / 2));
-                        // SAFETY: `self` is borrowed exclusively, and the row is in one share only.
-                        change(position as usize, unsafe { slab.claim(row) });
+                    let (positions, rows) = share(rows, thread, threads);
+                    for (positions, rows) in positions.chunks(BURST).zip(rows.chunks(BURST)) {
+                        slab.prefetch(rows);
+                        for (&position, &row) in positions.iter().zip(rows) {
+                            // SAFETY: `self` is borrowed exclusively, and each row has one thread.
+                            change(position as usize, unsafe { slab.claim(row) });
+                        }
                     }
                 },
             )
@@ -143,9 +148,14 @@ impl Slab {
         unsafe { RowMut { values: &mut *values, state: &mut *state, stamp: &mut *stamp } }
     }
 
+    #[inline(always)]
+    fn present(&self, rows: &[u32]) -> impl Iterator<Item = Addresses> {
+        rows.iter().filter(|&&row| row != ABSENT).map(|&row| self.addresses(row))
+    }
+
     /// All are aligned, since a segment has 32 rows at least.
     #[inline(always)]
-    fn addresses(&self, row: u32) -> (*mut [f32], *mut [f32], *mut u64) {
+    fn addresses(&self, row: u32) -> Addresses {
         let values = self.segments[(row >> self.shift) as usize].start().cast::<f32>();
         let state = values.wrapping_add(self.dim << self.shift);
         let stamps = state.wrapping_add(self.state_width << self.shift).cast::<u64>();
@@ -159,4 +169,18 @@ impl Slab {
             stamps.wrapping_add(within),
         )
     }
+}
+
+/// One thread's rows, after their positions. Which they are is random, so no branch depends on it.
+#[inline(always)]
+fn share(rows: &[u32], thread: usize, threads: usize) -> (Vec<u32>, Vec<u32>) {
+    let (mut positions, mut count) = (vec![0; rows.len()], 0);
+    for (position, &row) in (0..).zip(rows) {
+        let hash = u64::from(row / RUN_ROWS).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        positions[count] = position;
+        count += usize::from((scale(hash, threads) == thread) & (row != ABSENT));
+    }
+    positions.truncate(count);
+    let rows = positions.iter().map(|&position| rows[position as usize]).collect();
+    (positions, rows)
 }

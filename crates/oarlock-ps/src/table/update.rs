@@ -3,6 +3,8 @@
 //! It is written for blocks of a fixed size, which the compiler turns into vectors. No operation is
 //! fused or reordered, so all processors give the same bits, as the replay of a log needs.
 
+use std::hint::select_unpredictable;
+
 use super::Crew;
 use super::slab::{RowMut, Slab};
 use crate::Optimizer;
@@ -132,30 +134,36 @@ fn update_blocks<const N: usize, const WIDTH: usize>(
     formula: impl Fn(f32, [f32; N], f32) -> (f32, [f32; N]),
 ) -> usize {
     let dim = gradient.len();
-    let load = |from: &[f32]| *from.first_chunk::<WIDTH>().expect("the block fits");
     while start + WIDTH <= dim {
-        let (mut weights, gradients) = (load(&row.values[start..]), load(&gradient[start..]));
+        let gradients = *gradient[start..].first_chunk::<WIDTH>().expect("the block fits");
+        let weights = block::<WIDTH>(row.values, start);
         let mut state = [[0.0; WIDTH]; N];
-        (0..N).for_each(|slot| state[slot] = load(&row.state[slot * dim + start..]));
+        for (slot, old) in state.iter_mut().enumerate() {
+            *old = *block(row.state, slot * dim + start);
+        }
         for lane in 0..WIDTH {
             let old = std::array::from_fn(|slot| state[slot][lane]);
             let (weight, new) = formula(weights[lane], old, gradients[lane]);
             weights[lane] = weight;
             (0..N).for_each(|slot| state[slot][lane] = new[slot]);
         }
-        row.values[start..][..WIDTH].copy_from_slice(&weights);
-        for (slot, block) in state.iter().enumerate() {
-            row.state[slot * dim + start..][..WIDTH].copy_from_slice(block);
+        for (slot, new) in state.into_iter().enumerate() {
+            *block(row.state, slot * dim + start) = new;
         }
         start += WIDTH;
     }
     start
 }
 
-/// An assigned weight may be infinite, which no decay must not turn into NaN.
+#[inline(always)]
+fn block<const WIDTH: usize>(values: &mut [f32], start: usize) -> &mut [f32; WIDTH] {
+    values[start..].first_chunk_mut().expect("the block fits")
+}
+
+/// An assigned weight may be infinite, and zero times that is NaN.
 #[inline(always)]
 fn decayed(gradient: f32, decay: f32, weight: f32) -> f32 {
-    if decay == 0.0 { gradient } else { gradient + decay * weight }
+    select_unpredictable(decay == 0.0, gradient, gradient + decay * weight)
 }
 
 #[inline(always)]
