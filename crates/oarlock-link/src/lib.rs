@@ -38,7 +38,7 @@ pub use link::Link;
 pub use oarlock_sys::socket::{Probing, Pulse};
 pub use oarlock_verbs::Unavailable;
 pub use rdma::{Fabric, Lasting, Upgrade, upgrade};
-pub use stream::{Bell, Paths, Stream};
+pub use stream::{Bell, Paths, Stream, Wakefulness};
 pub use switchboard::{Listener, Switchboard, listen};
 pub use transfer::{Outcome, Transfer};
 pub use wire::{Medium, Wire};

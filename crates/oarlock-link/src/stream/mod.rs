@@ -1,21 +1,23 @@
 //! A wire between a client and a server, and the waiting on it.
 
 mod paths;
+mod wakefulness;
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use mio::{Events, Interest, Poll, Token, Waker};
 
 pub use paths::Paths;
+pub use wakefulness::Wakefulness;
 
 use crate::line::Socket;
 use crate::{Host, Medium, Probing, Topics, Wire};
 
-/// For this long after bytes have moved, a waiter only yields: waking takes tens of microseconds.
-const AWAKE: Duration = Duration::from_micros(500);
+/// For how long after bytes have moved a stream stays awake, if more are expected and if not.
+const EXPECTANT: Duration = Duration::from_millis(5);
+const IDLE: Duration = Duration::from_micros(500);
 
 /// The longest sleep, and how often the other end's health is looked at.
 const TICK: Duration = Duration::from_millis(50);
@@ -32,7 +34,8 @@ pub struct Stream {
     poll: Poll,
     events: Events,
     probing: Probing,
-    idle_since: Option<Instant>,
+    /// Since bytes last moved.
+    wakefulness: Wakefulness,
     /// What the doorbell said when it was armed.
     rings: Option<u32>,
     examined_at: Instant,
@@ -70,7 +73,7 @@ impl Stream {
             poll,
             events: Events::with_capacity(8),
             probing,
-            idle_since: None,
+            wakefulness: Wakefulness::default(),
             rings: None,
             examined_at: Instant::now(),
             fault: None,
@@ -132,14 +135,23 @@ impl Stream {
     /// Passes a moment, or until bytes can move or the bell rings. Fails once the other end is
     /// gone and all that it sent has been offered.
     pub fn rest(&mut self) -> io::Result<()> {
+        self.rest_awake_for(EXPECTANT)
+    }
+
+    /// Like `rest`, for a thread that expects nothing, and whose core the user's work may need.
+    pub fn rest_idle(&mut self) -> io::Result<()> {
+        self.rest_awake_for(IDLE)
+    }
+
+    fn rest_awake_for(&mut self, limit: Duration) -> io::Result<()> {
         if let Some(fault) = self.fault.take() {
             return Err(fault);
         }
         let now = Instant::now();
         if now - self.examined_at >= TICK {
             (self.examined_at, self.fault) = (now, self.examine().err());
-        } else if now - *self.idle_since.get_or_insert(now) < AWAKE {
-            thread::yield_now();
+        } else if self.wakefulness.yield_within(limit) {
+            self.rings = None;
         } else if let Ringer::Shared(host) = &self.bell.0 {
             // The caller looks once more between arming and sleeping.
             match self.rings.take() {
@@ -173,7 +185,7 @@ impl Stream {
     #[inline]
     fn moved(&mut self, len: usize) -> usize {
         if len > 0 {
-            (self.idle_since, self.rings) = (None, None);
+            (self.wakefulness, self.rings) = (Wakefulness::default(), None);
             self.wire.alert_peer();
         }
         len

@@ -4,10 +4,14 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use oarlock::raw;
+use oarlock_link::Wakefulness;
 
 use crate::frame::{self, Bulk};
 use crate::protocol::{Answer, Request};
 use crate::{Error, Result, error, lock};
+
+/// Most calls take less.
+const AWAKE_LIMIT: Duration = Duration::from_millis(5);
 
 pub(super) type Outcome = Result<(Answer, Bulk)>;
 
@@ -93,6 +97,12 @@ impl Call {
             drop(tally);
             self.ended.notify_all();
         }
+    }
+
+    /// Waits for a moment at most, without sleeping.
+    pub(super) fn linger(&self, limit: Duration) {
+        let mut wakefulness = Wakefulness::default();
+        while self.tally().unanswered > 0 && wakefulness.yield_within(limit.min(AWAKE_LIMIT)) {}
     }
 
     /// Returns whether all servers have answered.

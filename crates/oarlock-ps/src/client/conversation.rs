@@ -48,7 +48,10 @@ impl Conversation<'_> {
                 return Err(io::Error::other(SILENT));
             }
             self.driver.report(self.driver.silence(), WARNING_DELAY, SILENT);
-            self.stream.rest()?;
+            match self.ticket(0) {
+                Some(_) => self.stream.rest()?,
+                None => self.stream.rest_idle()?,
+            }
         }
     }
 

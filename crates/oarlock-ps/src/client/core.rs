@@ -216,6 +216,7 @@ impl Core {
 
     pub(super) fn finish(&self, call: &Call) -> Result<Vec<(Answer, Bulk)>> {
         self.check_process()?;
+        call.linger(TICK);
         self.poll_until(|| call.wait(TICK))?;
         call.take_answers()
     }
@@ -224,6 +225,7 @@ impl Core {
         self.check_process()?;
         let began_at = Instant::now();
         let left = || limit.saturating_sub(began_at.elapsed());
+        call.linger(limit);
         self.poll_until(|| call.wait(TICK.min(left())) || left().is_zero())?;
         Ok(call.wait(Duration::ZERO))
     }

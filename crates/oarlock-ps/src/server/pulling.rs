@@ -65,7 +65,7 @@ impl Session<'_> {
             result.set(pulled.map(|()| (&*rows, missing))).is_ok()
         };
         let help = || while store.try_read().is_some_and(|state| gather_next(&state)) {};
-        store.crew.beside(bytes, help, || {
+        store.crew.beside(store.crew.threads_for(bytes), &help, || {
             for result in &results {
                 let (rows, not_found) = loop {
                     match result.get() {

@@ -1,8 +1,14 @@
 //! The threads over which a large pull or change is spread.
 
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, RwLock};
+use std::{iter, mem, thread};
+
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
-use crate::{Result, error};
+use crate::{Result, error, lock};
 
 /// Less than this takes a thread less time than waking it does.
 const BYTES_PER_THREAD_MIN: usize = 256 << 10;
@@ -20,35 +26,90 @@ impl Crew {
     }
 
     /// How many threads should share work on this much memory.
-    pub(super) fn threads_for(&self, bytes: usize) -> usize {
+    pub(crate) fn threads_for(&self, bytes: usize) -> usize {
         let threads = 1 + self.0.as_ref().map_or(0, ThreadPool::current_num_threads);
         (bytes / BYTES_PER_THREAD_MIN).clamp(1, threads)
     }
 
-    /// Returns when `work` has been done on all shares.
-    pub(super) fn each<T: Send>(&self, mut shares: Vec<T>, work: impl Fn(T) + Sync) {
-        let Some(pool) = self.0.as_ref().filter(|_| shares.len() > 1) else {
-            return shares.into_iter().for_each(work);
-        };
-        let (own, work) = (shares.pop(), &work);
-        pool.in_place_scope(|scope| {
-            shares.into_iter().for_each(|share| scope.spawn(move |_| work(share)));
-            own.into_iter().for_each(work);
-        });
+    /// Returns when `work` has been done on all shares, by whichever threads come for them.
+    pub(super) fn each<T: Send>(&self, shares: Vec<T>, work: impl Fn(T) + Sync) {
+        let (threads, shares) = (shares.len(), Mutex::new(shares.into_iter()));
+        let take_shares = || iter::from_fn(|| lock(&shares).next()).for_each(&work);
+        self.beside(threads, &take_shares, take_shares)
     }
 
-    /// Runs `own` on the caller's thread, and meanwhile `help` on as many others as are worth it
-    /// for this much memory. `help` must never wait, since a change may need its thread.
+    /// Runs `own` on the caller's thread, and meanwhile offers `help` to the rest of the `threads`.
+    /// It must never wait, since a change may need its thread.
     pub(crate) fn beside<T>(
         &self,
-        bytes: usize,
-        help: impl Fn() + Sync,
+        threads: usize,
+        help: &(dyn Fn() + Sync),
         own: impl FnOnce() -> T,
     ) -> T {
-        let (Some(pool), threads @ 2..) = (&self.0, self.threads_for(bytes)) else { return own() };
-        pool.in_place_scope(|scope| {
-            (1..threads).for_each(|_| scope.spawn(|_| help()));
-            own()
-        })
+        let Some(pool) = self.0.as_ref().filter(|_| threads > 1) else { return own() };
+        // SAFETY: the offer is withdrawn when it is dropped, before `help`'s lifetime ends.
+        let help = unsafe { mem::transmute::<&(dyn Fn() + Sync), Help>(help) };
+        let offer =
+            Offer(Arc::new(Task { help: RwLock::new(Some(help)), has_panicked: false.into() }));
+        for task in iter::repeat_n(&offer.0, threads - 1).cloned() {
+            pool.spawn(move || task.run());
+        }
+        let (result, task) = (own(), Arc::clone(&offer.0));
+        drop(offer);
+        assert!(!task.has_panicked.load(Relaxed), "a thread of the crew panicked");
+        result
+    }
+}
+
+type Help = &'static (dyn Fn() + Sync);
+
+/// Work that is on offer until this is dropped. A scope would wait for every thread to wake, which
+/// on a busy or virtual machine can take longer than all the work.
+struct Offer(Arc<Task>);
+
+struct Task {
+    /// A thread holds the lock while it helps.
+    help: RwLock<Option<Help>>,
+    has_panicked: AtomicBool,
+}
+
+impl Task {
+    fn run(&self) {
+        let Ok(offered) = self.help.read() else { return };
+        if offered.is_some_and(|help| panic::catch_unwind(AssertUnwindSafe(help)).is_err()) {
+            self.has_panicked.store(true, Relaxed);
+        }
+    }
+}
+
+impl Drop for Offer {
+    /// Those that have begun are near their end, so it does not sleep.
+    fn drop(&mut self) {
+        loop {
+            match self.0.help.try_write() {
+                Ok(mut help) => return *help = None,
+                Err(_) => thread::yield_now(),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+    use std::sync::atomic::AtomicUsize;
+
+    use super::*;
+
+    #[test]
+    fn work_is_done_once_and_waits_for_no_thread_that_is_busy() {
+        let (crew, both, sum) = (Crew::new(2).unwrap(), Barrier::new(2), AtomicUsize::new(0));
+        let hold_the_thread = || _ = (both.wait(), both.wait());
+        crew.beside(2, &hold_the_thread, || {
+            both.wait();
+            crew.each(vec![1, 2, 4], |share| _ = sum.fetch_add(share, Relaxed));
+            both.wait();
+        });
+        assert_eq!(sum.into_inner(), 7);
     }
 }
