@@ -48,7 +48,7 @@ pub struct Options {
     #[arg(long, value_name = "SIZE", value_parser = size::parse_bytes)]
     memory_limit: Option<usize>,
 
-    /// How many threads share a large change [default: one for each core]
+    /// How many threads share a large pull or change [default: one for each core]
     #[arg(long, value_parser = crate::parse_count)]
     threads: Option<usize>,
 

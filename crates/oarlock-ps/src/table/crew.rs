@@ -51,7 +51,7 @@ impl Crew {
         let help = unsafe { mem::transmute::<&(dyn Fn() + Sync), Help>(help) };
         let offer =
             Offer(Arc::new(Task { help: RwLock::new(Some(help)), has_panicked: false.into() }));
-        for task in iter::repeat_n(&offer.0, threads - 1).cloned() {
+        for task in iter::repeat_n(Arc::clone(&offer.0), threads - 1) {
             pool.spawn(move || task.run());
         }
         let (result, task) = (own(), Arc::clone(&offer.0));
