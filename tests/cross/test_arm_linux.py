@@ -4,10 +4,12 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from toolchain import build, run
 
 from harness.job import environment, free_port
+from oarlock import ps
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -92,3 +94,33 @@ def test_collectives_give_the_right_values(arm_command, transport, shared):
 def test_arm_and_x86_ranks_make_one_job(programs, transport, shared):
     arm_command = [*qemu(4096), programs["bin oarlock"]]
     assert_collectives_work([arm_command, NATIVE_COMMAND], transport, shared)
+
+
+def trained_rows(command):
+    """What a server's tables hold after a few steps of each optimizer."""
+    optimizers = [
+        ps.Sgd(0.1, momentum=0.9),
+        ps.Adagrad(),
+        ps.RowwiseAdagrad(),
+        ps.Adam(),
+        ps.Ftrl(),
+    ]
+    address, keys, rows = f"127.0.0.1:{free_port()}", np.arange(50), []
+    server = subprocess.Popen([*command, "serve", "--listen", address], env=environment())
+    try:
+        with ps.connect([address], timeout=1200) as client:
+            for index, optimizer in enumerate(optimizers):
+                init = ps.Normal(seed=index) if index % 2 else ps.Uniform(-1, 2, seed=index)
+                table = client.sparse_table(str(index), 23, optimizer=optimizer, init=init)
+                for _ in range(3):
+                    table.push(keys, table.pull(keys) - 0.3)
+                rows.append(table.pull(keys))
+    finally:
+        server.kill()
+        server.wait()
+    return np.stack(rows)
+
+
+def test_an_arm_server_computes_the_same_bits_so_that_logs_can_move(programs):
+    arm, native = map(trained_rows, [[*qemu(16384), programs["bin oarlock"]], NATIVE_COMMAND])
+    assert arm.all() and arm.tobytes() == native.tobytes()
