@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use mio::net::TcpStream;
 use oarlock_sys::socket::Connection;
+use serde::de::DeserializeOwned;
 
+use crate::frame::violation;
 use crate::handshake::Handshake;
 use crate::{Credentials, Refusal, random};
 
@@ -189,6 +191,22 @@ impl Line {
 /// A message as it travels.
 pub(crate) fn enclose(message: &[u8]) -> Arc<[u8]> {
     [&(message.len() as u32).to_le_bytes()[..], message].concat().into()
+}
+
+/// Reads what [`enclose`] made, for a caller that waits in `fill` until its buffer is full.
+pub(crate) fn receive<T: DeserializeOwned>(
+    bytes_max: usize,
+    mut fill: impl FnMut(&mut [u8]) -> io::Result<()>,
+) -> io::Result<T> {
+    let mut len = [0; size_of::<u32>()];
+    fill(&mut len)?;
+    let len = u32::from_le_bytes(len) as usize;
+    if len > bytes_max {
+        return Err(violation("a message is too long"));
+    }
+    let mut message = vec![0; len];
+    fill(&mut message)?;
+    postcard::from_bytes(&message).map_err(|_| violation("a message makes no sense"))
 }
 
 /// Some systems say "not connected" of a socket that is still connecting.

@@ -5,10 +5,34 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use pyo3::prelude::*;
 
-struct Entry {
-    /// A forked child inherits the list, but not the communicators.
-    pid: u32,
-    communicator: Weak<oarlock::Communicator>,
+static COMMUNICATORS: Opened<oarlock::Communicator> = Opened::new();
+
+/// What this process has opened, each with its id: a forked child inherits the list, but not those.
+pub struct Opened<T>(Mutex<Vec<(u32, Weak<T>)>>);
+
+impl<T> Opened<T> {
+    pub const fn new() -> Opened<T> {
+        Opened(Mutex::new(Vec::new()))
+    }
+
+    pub fn add(&self, py: Python<'_>, opened: &Arc<T>) {
+        let mut entries = self.entries(py);
+        entries.retain(|(_, it)| it.strong_count() > 0);
+        entries.push((process::id(), Arc::downgrade(opened)));
+    }
+
+    /// Those that are still open, last first. Iterate without the GIL, since an item may be the last
+    /// reference.
+    pub fn take(&self, py: Python<'_>) -> impl Iterator<Item = Arc<T>> + use<T> {
+        let entries = std::mem::take(&mut *self.entries(py));
+        let own = entries.into_iter().rev().filter(|(pid, _)| *pid == process::id());
+        own.filter_map(|(_, it)| it.upgrade())
+    }
+
+    /// Locked only under the GIL, so that a fork never copies it locked.
+    fn entries(&self, _: Python<'_>) -> MutexGuard<'_, Vec<(u32, Weak<T>)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 pub fn install(py: Python<'_>) -> PyResult<()> {
@@ -19,25 +43,14 @@ pub fn install(py: Python<'_>) -> PyResult<()> {
 }
 
 pub fn close_at_exit(py: Python<'_>, communicator: &Arc<oarlock::Communicator>) {
-    let mut entries = entries(py);
-    entries.retain(|entry| entry.communicator.strong_count() > 0);
-    entries.push(Entry { pid: process::id(), communicator: Arc::downgrade(communicator) });
+    COMMUNICATORS.add(py, communicator);
 }
 
 #[pyfunction]
 fn close_all(py: Python<'_>) -> PyResult<()> {
-    let entries = std::mem::take(&mut *entries(py));
-    py.detach(|| {
-        let own = entries.iter().rev().filter(|entry| entry.pid == process::id());
-        own.filter_map(|entry| entry.communicator.upgrade()).for_each(|open| open.close());
-    });
+    let communicators = COMMUNICATORS.take(py);
+    py.detach(|| communicators.for_each(|open| open.close()));
     let left = crate::ps::leave_all(py);
     crate::log::close(py);
     left
-}
-
-/// Locked only under the GIL, so that a fork never copies it locked.
-fn entries(_: Python<'_>) -> MutexGuard<'static, Vec<Entry>> {
-    static ENTRIES: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
-    ENTRIES.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,9 +1,9 @@
 //! Internal to oarlock: all that differs between operating systems.
 //!
 //! - `memory`: a sparse file in memory, with no name, that processes can map;
+//! - `mailbox`: a way to hand that file to a process on the same host, and to no other;
 //! - `pages`: private memory, in huge pages where the system has them;
 //! - `cpu`: hints to the cache, and vector instructions that are chosen at run time;
-//! - `mailbox`: a way to hand that file to a process on the same host, and to no other;
 //! - `file`: keeping a file that is only written out of the system's cache;
 //! - `futex`: a wait on a word of shared memory that another process can end;
 //! - `socket`: writes that raise no signal, and word of whether the peer's kernel answers;

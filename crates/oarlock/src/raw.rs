@@ -82,11 +82,6 @@ pub fn failure(error: &Error) -> Failure {
     error.failure().clone()
 }
 
-/// "rank 2", or "ranks 0, 1, 3-9" for ranks in rising order.
-pub fn numbers(ranks: &[usize]) -> String {
-    oarlock_control::words::numbers(ranks)
-}
-
 /// The rank and the size that the launcher gives.
 pub fn rank_and_size() -> Result<(usize, usize)> {
     settings::rank_and_size(None, None)

@@ -66,7 +66,7 @@ pub fn follow(comm: &Communicator, mut findings: Vec<Finding>) -> Result<(), Vec
         Ok(())
     });
     outcome.map_err(|cause| {
-        findings.push(incomplete(cause, |rank| raw::numbers(&[rank])));
+        findings.push(incomplete(cause, |rank| raw::words::numbers(&[rank])));
         findings
     })
 }

@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use oarlock_ps::server::SERVERS_MAX;
 use oarlock_sys::machine;
 use oarlock_sys::process::Family;
 
@@ -25,9 +26,6 @@ use crate::failure::{Failure, Result};
 /// Descriptors to allow beyond the two pipes from each rank, and three ends for each server.
 const SPARE_DESCRIPTORS: usize = 64;
 
-/// As many as a client can have.
-const SERVERS_MAX: i64 = 1024;
-
 #[derive(clap::Args)]
 pub struct Options {
     /// How many ranks to start on this machine
@@ -38,7 +36,7 @@ pub struct Options {
     pub cluster: Option<Cluster>,
 
     /// Also start this many parameter servers, and name them to the ranks in OARLOCK_SERVERS
-    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=SERVERS_MAX))]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=SERVERS_MAX as i64))]
     pub servers: Option<u16>,
 
     /// Keep the servers' tables in DIR/server-0 and so on, and restart a server that is killed

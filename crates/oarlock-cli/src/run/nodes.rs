@@ -132,7 +132,7 @@ impl Drop for Nodes {
 }
 
 fn failed_elsewhere(error: oarlock::Error) -> Failure {
-    let nodes = raw::numbers(error.ranks()).replacen("rank", "node", 1);
+    let nodes = raw::words::numbers(error.ranks()).replacen("rank", "node", 1);
     Failure::new(match error.kind() {
         ErrorKind::Aborted => format!("the job has failed on {nodes}, whose launcher says why"),
         _ => format!("the job has lost {nodes}: the launcher has ended, or can't be reached"),

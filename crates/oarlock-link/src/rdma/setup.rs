@@ -206,15 +206,9 @@ impl Talk<'_> {
     fn exchange<T: DeserializeOwned>(&mut self, ours: &impl Serialize) -> io::Result<T> {
         let ours = crate::line::enclose(&postcard::to_stdvec(ours).map_err(io::Error::other)?);
         self.transfer(ours.len(), |wire, done| wire.write([&ours[done..], &[]]))?;
-        let mut len = [0; 4];
-        self.transfer(len.len(), |wire, done| wire.read(&mut len[done..]))?;
-        let len = u32::from_le_bytes(len) as usize;
-        if len > MESSAGE_BYTES_MAX {
-            return Err(violation("a message is too long"));
-        }
-        let mut theirs = vec![0; len];
-        self.transfer(len, |wire, done| wire.read(&mut theirs[done..]))?;
-        postcard::from_bytes(&theirs).map_err(|_| violation("a message makes no sense"))
+        crate::line::receive(MESSAGE_BYTES_MAX, |into| {
+            self.transfer(into.len(), |wire, done| wire.read(&mut into[done..]))
+        })
     }
 
     fn transfer(

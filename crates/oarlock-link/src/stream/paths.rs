@@ -8,8 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Bell, Ringer, Stream};
-use crate::frame::violation;
-use crate::line::enclose;
+use crate::line::{enclose, receive};
 use crate::{Fabric, Host, Upgrade, Wire, random, upgrade};
 
 const MESSAGE_BYTES_MAX: usize = 4 << 10;
@@ -76,14 +75,7 @@ impl Stream {
     ) -> io::Result<T> {
         let ours = enclose(&postcard::to_stdvec(ours).map_err(io::Error::other)?);
         self.write_all([&ours, &[]], paths.is_wanted)?;
-        let mut len = [0; 4];
-        self.read_all(&mut len, paths.is_wanted)?;
-        let mut theirs = match u32::from_le_bytes(len) as usize {
-            len @ ..=MESSAGE_BYTES_MAX => vec![0; len],
-            _ => return Err(violation("a message is too long")),
-        };
-        self.read_all(&mut theirs, paths.is_wanted)?;
-        postcard::from_bytes(&theirs).map_err(|_| violation("a message makes no sense"))
+        receive(MESSAGE_BYTES_MAX, |into| self.read_all(into, paths.is_wanted))
     }
 }
 

@@ -30,6 +30,7 @@ use std::time::Duration;
 
 use oarlock::raw::Service;
 
+pub use crate::state::SERVERS_MAX;
 pub use metrics::Metric;
 
 use crate::table::Section;

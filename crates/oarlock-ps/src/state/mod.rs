@@ -17,7 +17,8 @@ use crate::table::{Crew, Section, Table};
 use crate::{Result, error, name};
 
 pub(crate) const TABLES_MAX: usize = 4096;
-pub(crate) const SERVERS_MAX: usize = 1024;
+/// The most servers that can share tables.
+pub const SERVERS_MAX: usize = 1024;
 
 #[derive(Default)]
 pub(crate) struct State {

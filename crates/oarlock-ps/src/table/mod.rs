@@ -53,8 +53,7 @@ impl Header {
 
     /// The memory that `count` rows of a section take.
     pub(crate) fn bytes_for(&self, section: Section, count: usize) -> u64 {
-        let (dim, state_width) = self.widths(section);
-        (count as u64).saturating_mul((4 * (dim + state_width) + rows::OVERHEAD_BYTES) as u64)
+        rows::memory_bytes(count, self.widths(section))
     }
 
     /// The values in a row of a section, and in its state.

@@ -13,7 +13,7 @@ use super::slab::Slab;
 use crate::frame::Bulk;
 
 /// The most that a row's stamp and its part of the index take.
-pub(super) const OVERHEAD_BYTES: usize = 32;
+const OVERHEAD_BYTES: usize = 32;
 
 /// A step sweeps at least this many buckets, which is all of a small table.
 const SWEPT_BUCKETS_MIN: usize = 1024;
@@ -23,6 +23,11 @@ pub(crate) struct Rows {
     pub(super) slab: Slab,
     len: usize,
     sweep_cursor: u64,
+}
+
+/// What `count` rows count against a memory limit.
+pub(super) fn memory_bytes(count: usize, (dim, state_width): (usize, usize)) -> u64 {
+    (count as u64).saturating_mul((4 * (dim + state_width) + OVERHEAD_BYTES) as u64)
 }
 
 impl Rows {
@@ -47,8 +52,7 @@ impl Rows {
 
     /// The memory that would be taken with `more` rows. Only new rows here reuse that of old ones.
     pub(super) fn bytes_with(&self, more: usize) -> u64 {
-        let rows = (self.len + more).max(self.slab.reached as usize);
-        (rows * (4 * (self.slab.dim + self.slab.state_width) + OVERHEAD_BYTES)) as u64
+        memory_bytes((self.len + more).max(self.slab.reached as usize), self.widths())
     }
 
     /// The bytes of all exported pieces.
