@@ -18,7 +18,7 @@ def read_us() -> float:
 
 
 def alike(first_us: float, second_us: float) -> bool:
-    return 1 / ALIKE < first_us / second_us < ALIKE
+    return max(first_us, second_us) <= ALIKE * min(first_us, second_us)
 
 
 def prevailing(readings_us: Sequence[float]) -> list[float]:

@@ -123,6 +123,9 @@ class Race:
         self.measure = measure
         self.libraries: list[list[Entrant]] = []
         self.notes: list[str] = []
+        self.sorts_laps = effort.rounds >= SORTED_ROUNDS_MIN
+        # The latest reading. It stays 0 unless the laps are sorted.
+        self.distance_us = 0.0
 
     def enter(self, settings: Iterable[Entrant]) -> None:
         """Adds one library. If `settings` raises Unavailable, that becomes a note."""
@@ -132,6 +135,7 @@ class Race:
             self.notes.append(f"{cause}.")
 
     def run(self) -> Results:
+        self.read_distance()
         heats = [heat for settings in self.libraries for heat in self.finalists(settings).items()]
         laps = [
             self.lap(entrant, sizes, self.effort.seconds)
@@ -139,7 +143,7 @@ class Race:
             for entrant, sizes in (heats if index % 2 == 0 else reversed(heats))
         ]
         results = medians(laps)
-        if self.effort.rounds >= SORTED_ROUNDS_MIN:
+        if self.sorts_laps:
             usual, *others = (
                 medians([lap for lap in laps if lap.ran_at(us)], us)
                 for us in distance.prevailing([lap.before_us for lap in laps])
@@ -173,8 +177,14 @@ class Race:
         return {entrant: sorted(its_sizes) for entrant, its_sizes in chosen.items()}
 
     def lap(self, entrant: Entrant, sizes: Sequence[int], seconds: float) -> Lap:
-        before_us = distance.read_us()
-        return Lap(entrant, self.attempt(entrant, sizes, seconds), before_us, distance.read_us())
+        before_us = self.distance_us
+        timings = self.attempt(entrant, sizes, seconds)
+        self.read_distance()
+        return Lap(entrant, timings, before_us, self.distance_us)
+
+    def read_distance(self) -> None:
+        if self.sorts_laps:
+            self.distance_us = distance.read_us()
 
     def attempt(self, entrant: Entrant, sizes: Sequence[int], seconds: float) -> dict[int, Timing]:
         """A peer's failure is a note. Ours ends the comparison."""
