@@ -12,6 +12,9 @@ pub type Move = (Span, Span);
 
 /// Makes the copies as if in order. A destination may begin at the same byte as any source, but
 /// must not overlap one in any other way.
+///
+/// Prefer it even for one copy: on AMD, memcpy stalls when a destination lies just past its source
+/// in their pages, as parts of two tensors often do.
 #[inline(always)]
 #[track_caller]
 pub fn copy_together<const N: usize>(moves: [Move; N]) {

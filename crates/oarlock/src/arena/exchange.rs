@@ -6,7 +6,7 @@
 use oarlock_reduce::copy_together;
 use oarlock_sys::{Span, cpu};
 
-use super::{Arena, ArenaRun, NO_MOVE, count_chunks};
+use super::{Arena, ArenaRun, NO_MOVE, tuning};
 use crate::call::Collective;
 use crate::operation::Fault;
 
@@ -43,7 +43,7 @@ impl Arena {
                 Fault::check_count(rank, u64::from_le_bytes(sent), call.incoming(rank).len())?;
                 longest = longest.max(theirs.longest);
             }
-            run.rounds = count_chunks(longest, chunk_bytes);
+            run.rounds = tuning::count_chunks(longest, chunk_bytes);
         }
         let slot = slots.next(own.slot_bytes);
         let own_chunk = |part| run.own_chunk(part, chunk_bytes);

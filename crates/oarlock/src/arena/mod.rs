@@ -225,9 +225,3 @@ impl Arena {
         self.slots.leave(&self.host, dead);
     }
 }
-
-/// At least one, since even an empty tensor takes a round. The commonest case takes no division.
-#[inline(always)]
-fn count_chunks(len: usize, chunk_bytes: usize) -> usize {
-    if len <= chunk_bytes { 1 } else { len.div_ceil(chunk_bytes) }
-}

@@ -12,7 +12,7 @@ use oarlock_reduce::{Reducer, copy_together};
 use oarlock_sys::{Span, cpu};
 
 use super::slots::Slots;
-use super::{Arena, ArenaRun, NO_MOVE, count_chunks, tuning};
+use super::{Arena, ArenaRun, NO_MOVE, tuning};
 use crate::call::{Collective, Kind, Pieces};
 use crate::operation::Fault;
 
@@ -60,7 +60,7 @@ impl Arena {
     ) -> Cut<'a> {
         let longest = input.longest();
         let capacity = tuning::even_chunk_bytes(longest, self.slots.cell_capacity);
-        let chunks = count_chunks(longest, capacity);
+        let chunks = tuning::count_chunks(longest, capacity);
         let cell_bytes = longest.min(capacity);
         let slot_bytes = cell_bytes * (self.slots.size - usize::from(collected.is_none()));
         let swap_mask = usize::from(self.slots.size == 2 && collected.is_some());

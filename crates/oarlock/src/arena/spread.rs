@@ -5,7 +5,7 @@
 use oarlock_reduce::copy_together;
 use oarlock_sys::{Span, cpu};
 
-use super::{Arena, ArenaRun, NO_MOVE, count_chunks, tuning};
+use super::{Arena, ArenaRun, NO_MOVE, tuning};
 use crate::call::{Collective, Kind};
 use crate::operation::Fault;
 
@@ -44,7 +44,7 @@ impl Arena {
                 }
                 longest = longest.max(sent as usize);
             }
-            run.rounds = count_chunks(longest, chunk_bytes);
+            run.rounds = tuning::count_chunks(longest, chunk_bytes);
         }
         let staged = chunk(given, run.step);
         let mut giving = [(slots.next(staged.len()), staged), NO_MOVE];

@@ -39,14 +39,20 @@ pub(super) fn part_bytes_max(size: usize) -> usize {
     (slot_bytes(size) / size).min(16 * KIB)
 }
 
+/// At least one, since even an empty tensor takes a round. The commonest case takes no division.
+#[inline(always)]
+pub(super) fn count_chunks(len: usize, chunk_bytes: usize) -> usize {
+    if len <= chunk_bytes { 1 } else { len.div_ceil(chunk_bytes) }
+}
+
 /// Chunks that cut `len` bytes evenly. After a short last chunk, an AMD core would refill lines that
 /// another has only read, which can double a call's time.
 #[inline(always)]
 pub(super) fn even_chunk_bytes(len: usize, chunk_bytes_max: usize) -> usize {
-    if len <= chunk_bytes_max {
-        return chunk_bytes_max;
+    match count_chunks(len, chunk_bytes_max) {
+        1 => chunk_bytes_max,
+        chunks => len.div_ceil(chunks).next_multiple_of(64),
     }
-    len.div_ceil(len.div_ceil(chunk_bytes_max)).next_multiple_of(64)
 }
 
 /// How far a rank's copy of its own part runs ahead of its other chunks. One loop copies them all,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use oarlock_link::{Channel, Lasting, Stamp, Transfer};
 use oarlock_plan::{self as plan, Algorithm, Buffer, Counts, Fold, Plan, Region, Request, Step};
+use oarlock_reduce::copy_together;
 use oarlock_sys::Span;
 
 use super::Fault;
@@ -151,7 +152,7 @@ impl PlanRun {
                     let reducer = call.reducer.as_ref().expect("only a reduction's plan folds");
                     reducer.fold_partials(&scratch.operands, span(into));
                 }
-                Some(Step::Copy { from, into }) => span(into).copy_from(span(from)),
+                Some(Step::Copy { from, into }) => copy_together([(span(into), span(from))]),
             }
             lane.next_step += 1;
             self.steps_taken += 1;
