@@ -29,7 +29,7 @@ impl<F: Format> Kernel for FloatAvg<F> {
         } else {
             Self::scaled_sum(isa, blocks, 0)
         };
-        let mut mean: [F::Real; N] = if divisor == 1 << exponent {
+        let mean: [F::Real; N] = if divisor == 1 << exponent {
             // The same bits as a division, sooner.
             lanes!(i in N => sum[i] * Real::power_of_two(-exponent))
         } else {
@@ -40,16 +40,19 @@ impl<F: Format> Kernel for FloatAvg<F> {
         for value in mean {
             all_fit &= value.magnitude() <= F::MAX;
         }
-        if !all_fit {
-            // One bit to spare, as rounding may have left 16-bit partials above their true value.
-            let shift = -exponent - 1;
-            let sum = Self::scaled_sum(isa, blocks, shift);
-            let divisor = F::Real::from_count(divisor) * Real::power_of_two(shift);
-            mean = lanes!(i in N => {
-                let scaled = Self::divide_saturating(sum[i], divisor);
-                if mean[i].magnitude() <= F::MAX { mean[i] } else { scaled }
-            });
+        if all_fit {
+            return F::narrow(isa, mean);
         }
+        // Or the choice of lanes below makes the compiler take the usual path apart, lane by lane.
+        let mean = std::hint::black_box(mean);
+        // One bit to spare, as rounding may have left 16-bit partials above their true value.
+        let shift = -exponent - 1;
+        let sum = Self::scaled_sum(isa, blocks, shift);
+        let divisor = F::Real::from_count(divisor) * Real::power_of_two(shift);
+        let mean = lanes!(i in N => {
+            let scaled = Self::divide_saturating(sum[i], divisor);
+            if mean[i].magnitude() <= F::MAX { mean[i] } else { scaled }
+        });
         F::narrow(isa, mean)
     }
 }

@@ -38,7 +38,7 @@ kernel!(Max {}, |a, b| lanes!(i in N => -(-a[i]).least(-b[i])));
 kernel!(ComplexProd { const PARTS: usize = 2; }, |a, b| {
     let mut product = a;
     for pair in 0..N / 2 {
-        let (re, im) = F::lanes_of_pair::<N>(pair);
+        let (re, im) = (2 * pair, 2 * pair + 1);
         product[re] = a[re] * b[re] - a[im] * b[im];
         product[im] = a[re] * b[im] + a[im] * b[re];
     }

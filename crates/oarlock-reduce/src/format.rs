@@ -36,17 +36,11 @@ pub(crate) trait Format {
     /// The greatest finite value.
     const MAX: Self::Real;
 
-    /// Converts exactly. May reorder the lanes, in a way that `narrow` undoes.
+    /// Converts exactly. bfloat16, which has no complex form, may reorder the lanes until `narrow`.
     fn widen<const N: usize>(isa: impl Isa, block: [Self::Stored; N]) -> [Self::Real; N];
 
     /// Rounds to nearest, ties to even, and makes NaN canonical.
     fn narrow<const N: usize>(isa: impl Isa, block: [Self::Real; N]) -> [Self::Stored; N];
-
-    /// The lanes of a widened block that hold stored values `2 * pair` and `2 * pair + 1`.
-    #[inline(always)]
-    fn lanes_of_pair<const N: usize>(pair: usize) -> (usize, usize) {
-        (2 * pair, 2 * pair + 1)
-    }
 }
 
 macro_rules! native {
@@ -129,16 +123,12 @@ impl Format for half::bf16 {
     const MAX: f32 = half::bf16::MAX.to_f32_const();
 
     #[inline(always)]
-    fn widen<const N: usize>(_: impl Isa, block: [u16; N]) -> [f32; N] {
-        lanes!(i in N => f32::from_bits(u32::from(block[i]) << 16))
+    fn widen<const N: usize>(isa: impl Isa, block: [u16; N]) -> [f32; N] {
+        isa.widen_bf16(block)
     }
 
     #[inline(always)]
-    fn narrow<const N: usize>(_: impl Isa, block: [f32; N]) -> [u16; N] {
-        lanes!(i in N => {
-            let bits = block[i].to_bits();
-            let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-            ((rounded | u32::from(block[i].is_nan()).wrapping_neg()) >> 16) as u16
-        })
+    fn narrow<const N: usize>(isa: impl Isa, block: [f32; N]) -> [u16; N] {
+        isa.narrow_bf16(block)
     }
 }

@@ -8,7 +8,7 @@ mod x86;
 
 use std::sync::OnceLock;
 
-use crate::kernel::{Entry, Job, Kernel};
+use crate::kernel::{Entry, Job, Kernel, lanes};
 use crate::{DType, Move, Op, copy, table};
 
 /// An instruction set. A value of the type proves that the CPU has it.
@@ -31,6 +31,23 @@ pub(crate) trait Isa: Copy {
 
     /// Rounds to nearest, ties to even. A NaN keeps its sign and the top of its payload.
     fn narrow_f16<const N: usize>(self, block: [f32; N]) -> [u16; N];
+
+    /// May reorder the lanes, in a way that `narrow_bf16` undoes.
+    #[inline(always)]
+    fn widen_bf16<const N: usize>(self, block: [u16; N]) -> [f32; N] {
+        lanes!(i in N => f32::from_bits(u32::from(block[i]) << 16))
+    }
+
+    /// Rounds to nearest, ties to even, and sets all bits of a NaN. That must be a NaN by its upper
+    /// half alone, as any is that arithmetic or `widen_bf16` gave.
+    #[inline(always)]
+    fn narrow_bf16<const N: usize>(self, block: [f32; N]) -> [u16; N] {
+        lanes!(i in N => {
+            let bits = block[i].to_bits();
+            let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+            ((rounded | u32::from(block[i].is_nan()).wrapping_neg()) >> 16) as u16
+        })
+    }
 }
 
 /// An instruction set that this CPU has.
