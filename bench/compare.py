@@ -36,7 +36,7 @@ SCENARIOS = {
     "hosts": Scenario("2 hosts of 2 ranks, 1 Gbit/s link", hosts.two_hosts, (OPEN_MPI, IPERF3)),
     "simulation": Scenario("The simulation beside that link", hosts.simulation, (IPERF3,)),
     "pytorch_peers": Scenario("Gloo and DeepSpeed", scenarios.pytorch_peers, (DEEPSPEED,)),
-    "halves": Scenario("16-bit floats, for the same bytes", scenarios.halves),
+    "arithmetic": Scenario("Averages and 16-bit floats, for the same bytes", scenarios.arithmetic),
     "reproducible": Scenario("Reproducible mode, 4 ranks over TCP", scenarios.reproducible),
     "python": Scenario(
         "A call from Python", scenarios.python_call, (MPI4PY, OPEN_MPI, MPICH, INTEL_MPI)

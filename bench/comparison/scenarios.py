@@ -65,17 +65,21 @@ def pytorch_peers(effort: Effort) -> Report:
     return tables.times(results, speed_ups), results
 
 
-def halves(effort: Effort) -> Report:
+def arithmetic(effort: Effort) -> Report:
     race = Race(effort)
-    for dtype in ("float32", "bfloat16", "float16"):
-        race.enter(entrants.oarlock(Job(), "--dtype", dtype, name=f"oarlock, {dtype}"))
+    base, *others = ("float32 sum", "float32 avg", "bfloat16 sum", "bfloat16 avg", "float16 sum")
+    for case in (base, *others):
+        dtype, op = case.split()
+        race.enter(entrants.oarlock(Job(), "--dtype", dtype, "--op", op, name=f"oarlock, {case}"))
     results = race.run()
-    costs = {
-        f"{dtype} time / float32 time": tables.ratios(
-            results, [f"oarlock, {dtype}"], "oarlock, float32"
-        )
-        for dtype in ("bfloat16", "float16")
-    }
+    costs = {}
+    for case in others:
+        pair = [f"oarlock, {case}"], f"oarlock, {base}"
+        costs[f"{case} time / {base} time"] = tables.ratios(results, *pair)
+        if other := results.elsewhere:
+            costs[f"{case}, at a distance of {tables.distance(other)}"] = tables.ratios(
+                other, *pair
+            )
     return tables.times(results, costs), results
 
 
