@@ -3,17 +3,19 @@
 import json
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import product
 from typing import Any
 
 from . import distance
 from .shell import Command, Unavailable, run
 
-# After the trial round, each library keeps at each size its best settings, if they are close.
+# After its trials, each library keeps at each size its best settings, if they are close.
 FINALISTS, CLOSE = 2, 1.15
+
+# Of trials and of rounds at one distance, so that one slow spell does not put a good setting out.
+LAPS_MIN = 2
 
 # With fewer rounds, none can be left out for the distance at which it ran.
 SORTED_ROUNDS_MIN = 5
@@ -59,13 +61,8 @@ class Results:
     notes: list[str] = field(default_factory=list)
     # The distance of the CPUs in these rounds, if they were sorted by it.
     distance_us: float = 0
-    # The rounds at another distance, if every library had some.
+    # The rounds at another distance, if every finalist had some.
     elsewhere: "Results | None" = None
-
-    def covers(self, other: "Results") -> bool:
-        return all(
-            self.timings.get(it, {}).keys() == other.timings[it].keys() for it in other.timings
-        )
 
 
 @dataclass(frozen=True)
@@ -73,6 +70,8 @@ class Lap:
     """One run of an entrant, and the distance of the CPUs on either side of it."""
 
     entrant: Entrant
+    sizes: Sequence[int]
+    # Empty if the run failed.
     timings: dict[int, Timing]
     before_us: float
     after_us: float
@@ -122,6 +121,7 @@ class Race:
         self.effort = effort
         self.measure = measure
         self.libraries: list[list[Entrant]] = []
+        self.trials: list[Lap] = []
         self.notes: list[str] = []
         self.sorts_laps = effort.rounds >= SORTED_ROUNDS_MIN
         # The latest reading. It stays 0 unless the laps are sorted.
@@ -136,51 +136,72 @@ class Race:
 
     def run(self) -> Results:
         self.read_distance()
-        heats = [heat for settings in self.libraries for heat in self.finalists(settings).items()]
-        laps = [
-            self.lap(entrant, sizes, self.effort.seconds)
-            for index in range(self.effort.rounds)
-            for entrant, sizes in (heats if index % 2 == 0 else reversed(heats))
-        ]
+        laps = []
+        for index in range(self.effort.rounds):
+            order = -1 if index % 2 else 1
+            for settings in self.libraries[::order]:
+                while entrant := self.next_to_try(settings):
+                    self.trials.append(
+                        self.lap(entrant, self.effort.sizes, self.effort.seconds / 3)
+                    )
+                heats = list(self.finalists(settings, self.distance_us).items())[::order]
+                laps += [self.lap(entrant, sizes, self.effort.seconds) for entrant, sizes in heats]
+
         results = medians(laps)
         if self.sorts_laps:
-            usual, *others = (
-                medians([lap for lap in laps if lap.ran_at(us)], us)
-                for us in distance.prevailing([lap.before_us for lap in laps])
-            )
-            if usual.covers(results):
-                usual.elsewhere = next((it for it in others if it.covers(results)), None)
-                usual.timings = {library: usual.timings[library] for library in results.timings}
-                results = usual
+            distances_us = distance.prevailing([lap.before_us for lap in laps])
+            if fair := [found for us in distances_us if (found := self.results_at(us, laps))]:
+                results, *others = fair
+                results.elsewhere = next(iter(others), None)
             else:
                 self.notes.append("**The CPUs moved too often: do not trust these figures.**")
         results.notes = list(dict.fromkeys(self.notes))
         return results
 
-    def finalists(self, settings: list[Entrant]) -> dict[Entrant, list[int]]:
-        """Tries each setting briefly, and returns the sizes at which each is worth more time."""
-        sizes = self.effort.sizes
-        if len(settings) == 1:
-            return {settings[0]: list(sizes)}
-        # Twice, so that one slow spell does not put a good setting out.
-        trials = [self.lap(it, sizes, self.effort.seconds / 3) for it in settings * 2]
-        chosen: dict[Entrant, set[int]] = defaultdict(set)
-        for us, size in product(distance.prevailing([it.before_us for it in trials]), sizes):
+    def next_to_try(self, settings: list[Entrant]) -> Entrant | None:
+        """The best settings differ with the distance, so each is tried at each that comes up."""
+
+        def begun(entrant: Entrant) -> list[Lap]:
+            its = (trial for trial in self.trials if trial.entrant == entrant)
+            return [trial for trial in its if distance.alike(trial.before_us, self.distance_us)]
+
+        def is_due(entrant: Entrant) -> bool:
+            steady = sum(trial.ran_at(self.distance_us) for trial in begun(entrant))
+            return len(settings) > 1 and steady < LAPS_MIN and len(begun(entrant)) < 2 * LAPS_MIN
+
+        return min(filter(is_due, settings), key=lambda it: len(begun(it)), default=None)
+
+    def finalists(self, settings: list[Entrant], distance_us: float) -> dict[Entrant, list[int]]:
+        """The sizes at which each setting is worth more time: all, if no trial has told."""
+        trials = [it for it in self.trials if it.entrant in settings and it.ran_at(distance_us)]
+        tried = {trial.entrant for trial in trials}
+        chosen = {it: list(self.effort.sizes) for it in settings if it not in tried}
+        for size in self.effort.sizes:
             times: dict[Entrant, float] = {}
-            for trial in trials:
-                if trial.timings and distance.alike(trial.before_us, us):
-                    least_us = times.get(trial.entrant, math.inf)
-                    times[trial.entrant] = min(trial.timings[size].us, least_us)
+            for trial in (it for it in trials if it.timings):
+                least_us = times.get(trial.entrant, math.inf)
+                times[trial.entrant] = min(trial.timings[size].us, least_us)
             for entrant in sorted(times, key=times.__getitem__)[:FINALISTS]:
                 if times[entrant] <= min(times.values()) * CLOSE:
-                    chosen[entrant].add(size)
-        return {entrant: sorted(its_sizes) for entrant, its_sizes in chosen.items()}
+                    chosen.setdefault(entrant, []).append(size)
+        return chosen
+
+    def results_at(self, distance_us: float, laps: Sequence[Lap]) -> Results | None:
+        """None unless every finalist ran there, since a library's best might be the missing one."""
+        laps = [lap for lap in laps if lap.ran_at(distance_us)]
+        counts = Counter((lap.entrant, size) for lap in laps for size in lap.sizes)
+        for settings in self.libraries:
+            for entrant, sizes in self.finalists(settings, distance_us).items():
+                if any(counts[entrant, size] < LAPS_MIN for size in sizes):
+                    return None
+        entrants = [entrant for settings in self.libraries for entrant in settings]
+        return medians(sorted(laps, key=lambda lap: entrants.index(lap.entrant)), distance_us)
 
     def lap(self, entrant: Entrant, sizes: Sequence[int], seconds: float) -> Lap:
         before_us = self.distance_us
         timings = self.attempt(entrant, sizes, seconds)
         self.read_distance()
-        return Lap(entrant, timings, before_us, self.distance_us)
+        return Lap(entrant, sizes, timings, before_us, self.distance_us)
 
     def read_distance(self) -> None:
         if self.sorts_laps:
