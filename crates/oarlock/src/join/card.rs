@@ -16,6 +16,8 @@ pub(super) struct Card {
     pub(super) place: Place,
     /// Names the rank's mailbox. Rank 0's also tells this job from all others.
     pub(super) nonce: [u8; 16],
+    /// Releases with one wire version may still cut or plan a call differently.
+    release: String,
     cores: Vec<usize>,
     transport: Transport,
     reproducible: bool,
@@ -35,6 +37,7 @@ impl Card {
             identity: Identity { hostname: machine::hostname(), pid: std::process::id() },
             place: Place { kernel: machine::kernel_id(), network: machine::network_id() },
             nonce: oarlock_link::random()?,
+            release: env!("CARGO_PKG_VERSION").into(),
             cores: machine::allowed_cores(),
             transport: settings.transport,
             reproducible: settings.reproducible,
@@ -51,19 +54,22 @@ impl Card {
     }
 }
 
-/// Checks the settings that must be the same on all ranks.
+/// Checks what must be the same on all ranks.
 pub(super) fn check_agreement(cards: &[Card]) -> Result<()> {
     type Value = fn(&Card) -> String;
-    let settings: [(&str, Value); 3] = [
-        ("OARLOCK_TRANSPORT", |card| card.transport.to_string()),
-        ("OARLOCK_REPRODUCIBLE", |card| u8::from(card.reproducible).to_string()),
-        ("OARLOCK_TRACE", |card| if card.is_traced { "set" } else { "unset" }.into()),
+    let settings: [(&str, Value); 4] = [
+        ("oarlock's release", |card| card.release.clone()),
+        ("OARLOCK_TRANSPORT, or its option,", |card| card.transport.to_string()),
+        ("OARLOCK_REPRODUCIBLE, or its option,", |card| u8::from(card.reproducible).to_string()),
+        ("OARLOCK_TRACE, or its option,", |card| {
+            if card.is_traced { "set" } else { "unset" }.into()
+        }),
     ];
     for (name, value) in settings {
         let first = value(&cards[0]);
         if let Some(rank) = cards.iter().position(|card| value(card) != first) {
             let why = format!(
-                "{name}, or its option, is {} on {} but {first} on {}. Give all ranks the same",
+                "{name} is {:.40} on {} but {first:.40} on {}. Give all ranks the same",
                 value(&cards[rank]),
                 cards[rank].identity.name(rank),
                 cards[0].identity.name(0),
@@ -85,4 +91,21 @@ pub(super) fn is_crowded(own: &Card, cards: &[Card]) -> bool {
     let cores: BTreeSet<usize> = rivals.iter().flat_map(|card| &card.cores).copied().collect();
     let beside = cards.iter().filter(|card| card.is_beside(own)).count();
     rivals.len() > cores.len() || machine::core_quota().is_some_and(|quota| beside as f64 > quota)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Builder;
+
+    #[test]
+    fn a_rank_of_another_release_is_named() {
+        let settings = Settings::resolve(&Builder::default().rank(0).size(1)).unwrap();
+        let mut cards = [(); 3].map(|()| Card::new(&settings).unwrap());
+        assert_eq!(check_agreement(&cards), Ok(()));
+        cards[2].release = "9.9.9".into();
+        let error = check_agreement(&cards).unwrap_err();
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::Mismatch, &[0, 2][..]));
+        assert!(error.to_string().contains("release is 9.9.9 on rank 2"), "{error}");
+    }
 }
