@@ -4,6 +4,8 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::net::TcpListener;
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use crate::support::*;
 
@@ -120,6 +122,8 @@ fn the_others_may_report_a_failure_before_they_are_ended() {
 
 #[test]
 fn signals_reach_every_rank() {
+    // If this process ignored hangups, its children would too. A handler is not inherited.
+    signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::<AtomicBool>::default()).unwrap();
     for name in ["TERM", "INT", "HUP", "USR1"] {
         let ranks = format!("trap 'echo saved; exit 0' {name}; echo $$; {IDLE}");
         let mut job = Job::start(&mut script("-n 2", &ranks));
@@ -127,6 +131,17 @@ fn signals_reach_every_rank() {
         job.signal(name);
         assert_eq!(job.finish().assert_ok().sorted_lines(), ["[0] saved", "[1] saved"], "{name}");
     }
+}
+
+#[test]
+fn a_job_under_nohup_outlives_a_hangup() {
+    let ranks = format!("trap 'echo alive; exit 0' USR1; echo $$; {IDLE}");
+    let args = [OARLOCK, "run", "-n", "2", "--", "sh", "-c", &ranks];
+    let mut job = Job::start(Command::new("nohup").args(args));
+    job.pids(2);
+    job.signal("HUP");
+    job.signal("USR1");
+    assert_eq!(job.finish().assert_ok().sorted_lines(), ["[0] alive", "[1] alive"]);
 }
 
 #[test]
