@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 pub use oarlock_control::ErrorKind;
 use oarlock_control::{Claim, Failure};
+use oarlock_reduce::UnknownName;
 
 use crate::example::on_ranks;
 
@@ -94,6 +95,12 @@ impl Error {
     /// The ranks at fault, numbered within the communicator. Empty if no rank is known to be.
     pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
+    }
+}
+
+impl From<UnknownName> for Error {
+    fn from(unknown: UnknownName) -> Error {
+        Error::argument(unknown.to_string())
     }
 }
 

@@ -71,10 +71,13 @@ pub use log::LogLevel;
 ///     assert_eq!(out, expected);
 /// }
 /// assert_eq!("avg".parse(), Ok(Op::Avg));
+/// let unknown: oarlock::UnknownName = "mean!".parse::<Op>().unwrap_err();
+/// assert_eq!(oarlock::Error::from(unknown).kind(), oarlock::ErrorKind::InvalidArgument);
 /// # Ok(()) });
 /// ```
 ///
 pub use oarlock_reduce::Op;
+pub use oarlock_reduce::UnknownName;
 pub use parts::{InputParts, OutputParts, OwnedParts};
 pub use shared::Shared;
 pub use work::Work;

@@ -74,6 +74,10 @@ impl Handle {
         Ok(self.statuses()?[0].header.lr)
     }
 
+    pub(super) fn mode(&self) -> Result<Mode> {
+        Ok(self.statuses()?[0].header.definition.mode)
+    }
+
     pub(super) fn steps(&self) -> Result<u64> {
         Ok(self.statuses()?.iter().map(|status| status.header.steps).max().unwrap_or(0))
     }
@@ -251,6 +255,16 @@ macro_rules! common_methods {
         /// What it was declared as, when this handle was made.
         pub fn definition(&self) -> &crate::Definition {
             &self.0.definition
+        }
+
+        /// The optimizer as it was declared. `lr` has the present learning rate.
+        pub fn optimizer(&self) -> Option<crate::Optimizer> {
+            self.0.definition.optimizer
+        }
+
+        /// The mode now.
+        pub fn mode(&self) -> Result<crate::Mode> {
+            self.0.mode()
         }
 
         /// The learning rate now.

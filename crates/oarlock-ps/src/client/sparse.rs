@@ -9,7 +9,7 @@ use crate::error::require;
 use crate::frame::Bulk;
 use crate::protocol::{Answer, Request};
 use crate::state::Edit;
-use crate::{Result, batch};
+use crate::{Init, Result, batch};
 
 /// An import goes in pieces, so that it has no limit and others' calls pass between.
 const IMPORT_PIECE_BYTES: usize = 4 << 20;
@@ -35,6 +35,11 @@ impl SparseTable {
     /// The values in a row.
     pub fn dim(&self) -> usize {
         self.0.dim
+    }
+
+    /// How a new row gets its values.
+    pub fn init(&self) -> Init {
+        self.0.definition.init
     }
 
     /// The rows of `keys`. Those that don't exist are made.

@@ -23,7 +23,8 @@ impl<T> Work<T> {
         Ok((self.finish)(&self.call))
     }
 
-    /// Waits for at most `limit`, and returns whether the call has ended. Fails only if interrupted.
+    /// Waits for at most `limit`, and returns whether the call has ended. A call's own error
+    /// comes from `wait`: this fails only if it is interrupted, or made in a forked child.
     pub fn wait_for(&self, limit: Duration) -> Result<bool> {
         self.core.wait_for(&self.call, limit)
     }

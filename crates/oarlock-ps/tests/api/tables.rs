@@ -24,6 +24,18 @@ fn rows_come_in_the_order_of_their_keys_on_every_path() {
 }
 
 #[test]
+fn a_table_that_is_opened_tells_its_rules() {
+    let servers = Servers::new(2, u64::MAX);
+    let (adam, init, maker) = (Adam::new(0.1), Init::normal(0.0, 0.5, 7), servers.connect());
+    let made = maker.sparse_table("t", Definition::sparse(2).optimizer(adam).init(init)).unwrap();
+    let Ok(Table::Sparse(opened)) = servers.connect().table("t") else { panic!() };
+    assert_eq!((opened.optimizer(), opened.init()), (Some(adam.into()), init));
+    assert_eq!(opened.mode(), Ok(Mode::Async));
+    made.set_mode(Mode::stale(2, 3)).unwrap();
+    assert_eq!(opened.mode(), Ok(Mode::stale(2, 3)));
+}
+
+#[test]
 fn workers_in_step_apply_the_mean_of_those_present() {
     let servers = Servers::new(2, u64::MAX);
     let definition = Definition::dense([3, 700]).optimizer(Sgd::new(0.5)).mode(Mode::sync(3));
