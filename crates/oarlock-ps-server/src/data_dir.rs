@@ -60,10 +60,6 @@ impl DataDir {
         self.path.join("log.new")
     }
 
-    pub fn checkpoints(&self) -> PathBuf {
-        self.path.join("checkpoints")
-    }
-
     pub fn sync(&self) -> io::Result<()> {
         sync_folder(&self.path)
     }

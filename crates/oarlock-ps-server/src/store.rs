@@ -18,7 +18,7 @@ use oarlock_ps_proto::{Record, State};
 use oarlock_table::{Payload, ThreadPool};
 use oarlock_transport::Ending;
 
-use crate::checkpoint::CheckpointDir;
+use crate::checkpoint::Checkpoints;
 use crate::data_dir::DataDir;
 use crate::kept::KeptRequests;
 use crate::log::replay::{self, OnProgress};
@@ -35,6 +35,7 @@ pub(crate) struct Store {
     pub(crate) pool: ThreadPool,
     /// Held while the log is synced in the background.
     pub(crate) syncing: Mutex<()>,
+    checkpoints: Option<Checkpoints>,
     /// Only the holder of `writer` writes it.
     state: RwLock<State>,
     writer: Mutex<WriteState>,
@@ -79,6 +80,7 @@ impl Store {
     pub fn open(options: Options, settings: Settings, dir: Option<DataDir>) -> Result<Store> {
         let cores = || thread::available_parallelism().map_or(1, usize::from);
         let pool = ThreadPool::new(options.threads.unwrap_or_else(cores))?;
+        let checkpoints = Checkpoints::new(&options)?;
         let mut state = State::default();
         state.server_id = oarlock_base::random_id()?;
         let log = dir.as_ref().map(|dir| open_log(dir, &mut state, &pool)).transpose()?;
@@ -90,6 +92,7 @@ impl Store {
             options,
             settings,
             dir,
+            checkpoints,
             counters: Counters::default(),
             generation: state.membership.generation.into(),
             state: RwLock::new(state),
@@ -210,8 +213,9 @@ impl Store {
         Ok(())
     }
 
-    pub fn checkpoints(&self) -> Result<CheckpointDir> {
-        Ok(CheckpointDir(self.dir()?.checkpoints()))
+    pub fn checkpoints(&self) -> Result<&Checkpoints> {
+        let why = "it keeps its tables in memory only: start it with --dir to have checkpoints";
+        self.checkpoints.as_ref().ok_or_else(|| errors::system(why))
     }
 
     pub fn dir(&self) -> Result<&DataDir> {
@@ -254,6 +258,7 @@ impl Store {
 
     pub fn stop(&self) {
         self.is_stopping.store(true, Relaxed);
+        self.checkpoints.iter().for_each(Checkpoints::stop);
         self.notify();
     }
 

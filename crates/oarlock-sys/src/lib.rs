@@ -1,6 +1,7 @@
 //! Internal to oarlock: all that differs between operating systems.
 //!
 //! - `memory`: a sparse file in memory, with no name, that processes can map;
+//! - `allowance`: how much memory this process may use;
 //! - `mailbox`: a way to hand that file to a process on the same host, and to no other;
 //! - `pages`: private memory, in huge pages where the system has them;
 //! - `cpu`: hints to the cache, and vector instructions that are chosen at run time;
@@ -31,6 +32,7 @@ macro_rules! return_on_linux {
     };
 }
 
+mod allowance;
 pub mod cpu;
 #[cfg_attr(target_os = "macos", path = "darwin/real.rs")]
 #[cfg_attr(target_os = "linux", path = "darwin/stand_in.rs")]
@@ -48,7 +50,7 @@ mod liveness;
 pub mod machine;
 mod mailbox;
 mod mapping;
-mod memory;
+pub mod memory;
 mod pages;
 pub mod pid;
 pub mod portable;

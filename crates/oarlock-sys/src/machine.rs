@@ -64,6 +64,12 @@ pub fn memory_bytes() -> usize {
     count(libc::_SC_PHYS_PAGES) * page_bytes()
 }
 
+/// The machine's memory without swap.
+pub(crate) fn physical_bytes() -> Option<u64> {
+    let pages = count(libc::_SC_PHYS_PAGES);
+    (pages > 1).then(|| pages as u64 * page_bytes() as u64)
+}
+
 fn count(of: libc::c_int) -> usize {
     // SAFETY: `sysconf` has no preconditions.
     unsafe { libc::sysconf(of) }.max(1) as usize

@@ -1,4 +1,4 @@
-//! Memory that processes share.
+//! Memory that processes share, and how much this one may use.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -8,6 +8,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 use rustix::shm::{self, Mode, OFlags};
 
+pub use crate::allowance::{Allowance, allowed};
 #[cfg(target_os = "linux")]
 use crate::linux;
 use crate::mapping::Mapping;

@@ -9,7 +9,6 @@ use oarlock_table::{Payload, ThreadPool};
 use serde::Deserialize;
 
 use super::input::{Corruption, exercise};
-use crate::checkpoint::CheckpointDir;
 use crate::checkpoint::layout::Layout;
 use crate::checkpoint::reader::Reader;
 
@@ -33,14 +32,14 @@ pub struct FuzzedPart {
 pub fn load(fuzzed: FuzzedPart, root: &Path) {
     let Contents { index, count, .. } = fuzzed.contents;
     let part = Part { id: 1, checkpoint: "a".into(), count, index };
-    fs::create_dir_all(root.join("a")).unwrap();
-    let dir = CheckpointDir(root.into());
-    fs::write(dir.path(&part).unwrap(), fuzzed.bytes()).unwrap();
-    read(&dir, &part).into_iter().for_each(exercise);
+    let path = root.join("part");
+    fs::create_dir_all(root).unwrap();
+    fs::write(&path, fuzzed.bytes()).unwrap();
+    read(&path, &part).into_iter().for_each(exercise);
 }
 
-fn read(dir: &CheckpointDir, part: &Part) -> Result<State> {
-    let (mut reader, mut state) = (Reader::open(dir.path(part)?, part)?, State::default());
+fn read(path: &Path, part: &Part) -> Result<State> {
+    let (mut reader, mut state) = (Reader::open(path.into(), part)?, State::default());
     let mut commit = |record, payload: &Payload| {
         state.check(&record, payload).expect("the reader gives only what fits");
         state.apply(record, payload, &ThreadPool::default()).expect("there is memory");

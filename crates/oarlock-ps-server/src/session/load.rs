@@ -50,7 +50,7 @@ impl<'a> Load<'a> {
     ) -> Result<Option<ChunkInfo>> {
         let mut reader = match self.reading.take() {
             Some((current, reader)) if current == part => reader,
-            _ => Reader::open(self.store.checkpoints()?.path(&part)?, &part)?,
+            _ => self.store.checkpoints()?.open(&part)?,
         };
         let Some((table, section, chunk)) = reader.next()? else { return Ok(None) };
         self.reading = Some((part, reader));

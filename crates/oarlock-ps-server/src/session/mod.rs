@@ -23,7 +23,7 @@ use self::connection::Connection;
 use self::load::Load;
 use self::pull::Pull;
 use self::requests::{Received, Requests};
-use crate::checkpoint::reader::Reader;
+use crate::checkpoint::writer::fill;
 use crate::log::payload_checksum;
 use crate::store::{Store, WriteState};
 
@@ -138,7 +138,7 @@ impl Session<'_> {
                 saved.map(done)
             }
             Request::Describe { part } => {
-                let reader = Reader::open(store.checkpoints()?.path(&part)?, &part)?;
+                let reader = store.checkpoints()?.open(&part)?;
                 if part.index == 0 {
                     *reply = Payload::of_bytes(&reader.meta);
                 }
@@ -292,7 +292,7 @@ impl Session<'_> {
         let report = &mut |done, total| {
             self.connection.report_progress(done, total).map_err(io::Error::other)
         };
-        store.checkpoints()?.write(&store.read(), part, meta, report)
+        store.checkpoints()?.write(part, |file| fill(file, &store.read(), part, meta, report))
     }
 
     /// Ends this session's save or load, if it has one.

@@ -85,3 +85,15 @@ pub(crate) fn boot_id() -> Option<String> {
 pub(crate) fn network_id() -> u64 {
     0
 }
+
+/// The bytes that count against `ulimit -d`, and against `ulimit -v`. Here both count all mappings.
+pub(crate) fn mapped_bytes() -> Option<(u64, u64)> {
+    // SAFETY: all zeros is a valid value, and the call fills in at most `len` bytes of it.
+    let info = unsafe {
+        let mut info: libc::proc_taskinfo = mem::zeroed();
+        let (into, len) = ((&raw mut info).cast(), size_of_val(&info) as _);
+        (libc::proc_pidinfo(libc::getpid(), libc::PROC_PIDTASKINFO, 0, into, len) == len)
+            .then_some(info)?
+    };
+    Some((info.pti_virtual_size, info.pti_virtual_size))
+}

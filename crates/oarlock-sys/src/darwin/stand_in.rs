@@ -79,3 +79,12 @@ pub(crate) fn network_id() -> u64 {
         _ => 0,
     }
 }
+
+pub(crate) fn mapped_bytes() -> Option<(u64, u64)> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let bytes = |field| {
+        let kilobytes = status.lines().find_map(|line| line.strip_prefix(field))?;
+        Some(kilobytes.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+    };
+    Some((bytes("VmData:")?, bytes("VmSize:")?))
+}

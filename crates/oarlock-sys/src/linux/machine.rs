@@ -1,7 +1,7 @@
 //! What limits a process, and how fast its interfaces are.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -31,18 +31,28 @@ pub(crate) fn core_quota() -> Option<f64> {
         Some(max) => max.split_once(' ').and_then(|(quota, period)| ratio(quota, period)),
         None => ratio(&read(folder, "cpu.cfs_quota_us")?, &read(folder, "cpu.cfs_period_us")?),
     };
-    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
+    cgroup_folders("cpu").iter().filter_map(|folder| quota_of(folder)).reduce(f64::min)
+}
+
+/// With no limit, version 2 says "max", and version 1 a number beyond any machine's memory.
+pub(crate) fn memory_limit() -> Option<u64> {
+    let files = ["memory.max", "memory.high", "memory.limit_in_bytes"];
+    let paths = cgroup_folders("memory").into_iter().flat_map(|it| files.map(|file| it.join(file)));
+    paths.filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok()).min()
+}
+
+/// The folders of this process's control groups, of either version, and of their ancestors.
+fn cgroup_folders(controller: &str) -> Vec<PathBuf> {
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let folders =
         groups.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
             [_, "", path] => Some(format!("/sys/fs/cgroup{path}")),
-            [_, kinds, path] if kinds.split(',').any(|kind| kind == "cpu") => {
-                Some(format!("/sys/fs/cgroup/cpu{path}"))
+            [_, kinds, path] if kinds.split(',').any(|kind| kind == controller) => {
+                Some(format!("/sys/fs/cgroup/{controller}{path}"))
             }
             _ => None,
         });
-    folders
-        .filter_map(|folder| Path::new(&folder).ancestors().filter_map(quota_of).reduce(f64::min))
-        .reduce(f64::min)
+    folders.flat_map(|it| Vec::from_iter(Path::new(&it).ancestors().map(PathBuf::from))).collect()
 }
 
 pub(crate) fn memory_bytes() -> usize {
