@@ -23,7 +23,7 @@ OS_TESTS := $(patsubst %,tests/test_%.py, \
 OS_INDEPENDENT := $(patsubst %,--ignore tests/%.py, \
     test_arguments test_package test_tensors system/test_doctor)
 RELEASE_INDEPENDENT := $(patsubst %,--ignore tests/torch/test_torch_%.py, \
-    advice causes command examples manual movielens mps tutorial)
+    advice causes command dlrm examples manual movielens mps tutorial)
 
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(CURDIR)/.cache/cargo-fuzz/bin:$(PATH)
@@ -149,8 +149,9 @@ bench-outages: root debian-packages install
 	.venv/bin/python bench/outages.py $(BENCH)
 bench-ps: install
 	.venv/bin/python bench/parameter_server.py $(BENCH)
-bench-layers: install
-	.venv/bin/python bench/embedding_layers.py $(BENCH)
+bench-bags: .venv/group-recipes
+bench-layers bench-bags: install
+	.venv/bin/python bench/embedding_$(@:bench-%=%).py $(BENCH)
 bench-gpu: $(if $(PREBUILT),,install)
 	$(GPU_PYTHON) -m oarlock run -n 2 -- $(if $(PREBUILT),$(PYTHON),python) bench/gpu.py
 

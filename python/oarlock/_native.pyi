@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike, NDArray
 from typing_extensions import Self, TypeVar
 
 __all__ = [
+    "Bags",
     "Communicator",
     "PsClient",
     "PsTable",
@@ -23,6 +24,8 @@ __all__ = [
     "prepare_exit",
     "run_command",
     "seal",
+    "start_pulls",
+    "start_steps",
     "sum_rows",
     "timeout_variable",
 ]
@@ -328,6 +331,27 @@ class PsTable:
     def push(self, grad: _Tensor, wait: bool) -> Work[None] | None: ...
     def assign(self, values: _Tensor) -> None: ...
 
+@final
+class Bags:
+    def __new__(
+        cls, tables: Sequence[tuple[int, Sequence[tuple[str, _Tensor, _Tensor]]]], mode: str
+    ) -> Bags: ...
+    def distinct_keys(self) -> list[NDArray[Any]]: ...
+    def pool(
+        self, matrices: Sequence[_Tensor], weights: Sequence[_Tensor | None]
+    ) -> list[NDArray[Any]]: ...
+    def gradients(
+        self,
+        matrices: Sequence[_Tensor],
+        weights: Sequence[_Tensor | None],
+        pooled: Sequence[_Tensor | None],
+    ) -> list[tuple[NDArray[Any], NDArray[Any]] | None]: ...
+    def weights_gradients(
+        self, matrices: Sequence[_Tensor], pooled: Sequence[_Tensor | None]
+    ) -> list[NDArray[Any] | None]: ...
+
+def start_pulls(pulls: Sequence[tuple[PsTable, _Tensor, bool]]) -> Work[NDArray[Any]]: ...
+def start_steps(steps: Sequence[tuple[PsTable, _Tensor, _Tensor, float]]) -> Work[None]: ...
 def distinct_keys(keys: _Tensor) -> tuple[NDArray[Any], NDArray[Any]]: ...
 def sum_rows(
     parts: Sequence[tuple[_Tensor, _Tensor]], dim: int

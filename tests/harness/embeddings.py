@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from harness.servers import Servers
-from oarlock import ps
+from oarlock import _native, ps
 
 COUNT, DIM, RATE = 12, 4, 0.1
 # The key of each of the matrix's rows. They span all 64 bits, and the first is -1.
@@ -63,4 +63,19 @@ def record_pulls(table):
         return pull(keys, **options)
 
     table.pull = recorded
+    return counts
+
+
+def record_steps():
+    """Returns a list, to which the number of tables in each call that pushes is added.
+
+    It lasts as long as the process, so it is for a forked rank.
+    """
+    counts, start = [], _native.start_steps
+
+    def recorded(steps):
+        counts.append(len(steps))
+        return start(steps)
+
+    _native.start_steps = recorded
     return counts

@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import os
-import signal
 import warnings
 import weakref
 
@@ -17,12 +15,11 @@ from paddle.distributed.fleet.utils.mix_precision_utils import (
 )
 from paddle.optimizer import SGD, Adam, AdamW, Momentum, lr
 from paddle_embeddings import Model, alone, assert_as_local, batch, grad_scaler, own, sgd, train
-from paddle_ranks import assert_close, run_ranks
+from paddle_ranks import assert_close
 
 import oarlock.paddle
 from harness import embeddings
 from harness.embeddings import DIM, KEYS, RATE, WEIGHTS, assert_holds
-from harness.servers import Servers
 from oarlock import ps
 from oarlock._layers.rows import PASSES_MAX
 from oarlock.paddle import Embedding
@@ -346,32 +343,14 @@ def test_a_model_that_is_gone_lets_go_of_its_table(_, tables):
     assert table() is None
 
 
-def test_a_step_sends_the_pushes_of_all_groups_before_it_waits():
-    def body(_):
-        client, started = ps.connect(servers.addresses, timeout=10), []
-        layers = nn.LayerList(
-            Embedding(client.sparse_table(str(it), DIM, optimizer=ps.Sgd())) for it in range(26)
-        )
-        groups = [{"params": it.parameters()} for it in layers]
-        optimizer = SGD(RATE, groups, grad_clip=nn.ClipGradByNorm(1))
-        start = ps.SparseTable._start_step
-
-        def start_and_count(*args):
-            started.append(start(*args))
-            # The server is stopped until then, so a step that waited earlier would time out.
-            if len(started) % 26 == 0:
-                os.kill(servers[0].pid, signal.SIGCONT)
-            return started[-1]
-
-        ps.SparseTable._start_step = start_and_count
-        for step in optimizer.step, lambda: oarlock.paddle.step(layers):
-            sum(layer(paddle.to_tensor([1])).sum() for layer in layers).backward()
-            os.kill(servers[0].pid, signal.SIGSTOP)
-            try:
-                step()
-            finally:
-                os.kill(servers[0].pid, signal.SIGCONT)
-        assert {layer.table.steps for layer in layers} == {2}
-
-    with Servers(1) as servers:
-        run_ranks(1, body, joined=False)
+@alone
+def test_a_step_makes_one_call_for_the_pushes_of_all_groups(_, tables):
+    layers = nn.LayerList(Embedding(tables.empty(str(it))) for it in range(26))
+    groups = [{"params": it.parameters()} for it in layers]
+    optimizer = SGD(RATE, groups, grad_clip=nn.ClipGradByNorm(1))
+    calls = embeddings.record_steps()
+    for step in optimizer.step, lambda: oarlock.paddle.step(layers):
+        sum(layer(paddle.to_tensor([1])).sum() for layer in layers).backward()
+        step()
+    assert calls == [26, 26]
+    assert {layer.table.steps for layer in layers} == {2}

@@ -1,8 +1,6 @@
 """The layers in the loops that people write for `nn.Embedding`, in one process."""
 
 import os
-import signal
-import threading
 import weakref
 
 import pytest
@@ -11,12 +9,11 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler, swa_utils
 from torch.testing import assert_close
 from torch_embeddings import Model, assert_alike, batch, own, train
-from torch_ranks import on_ranks, run_ranks, wait_until
+from torch_ranks import on_ranks
 
 import oarlock.torch
 from harness import embeddings
 from harness.embeddings import DIM, KEYS, RATE, WEIGHTS, assert_holds
-from harness.servers import Servers
 from oarlock import ps
 from oarlock._layers.rows import PASSES_MAX
 from oarlock.torch import Embedding
@@ -389,26 +386,12 @@ def test_a_model_that_is_gone_lets_go_of_its_table(_, tables):
     assert table() is None
 
 
-def test_a_step_sends_all_pushes_before_it_waits():
-    def body(_):
-        client, started = ps.connect(servers.addresses), []
-        layers = nn.ModuleList(
-            Embedding(client.sparse_table(str(it), DIM, optimizer=ps.Sgd())) for it in range(26)
-        )
-        start = ps.SparseTable._start_step
-        ps.SparseTable._start_step = lambda *it: started.append(start(*it)) or started[-1]
-        for step in SGD(layers.parameters()).step, lambda: oarlock.torch.step(layers):
-            sum(layer(torch.tensor(1)).sum() for layer in layers).backward()
-            started.clear()
-            os.kill(servers[0].pid, signal.SIGSTOP)
-            thread = threading.Thread(target=step)
-            try:
-                thread.start()
-                wait_until(lambda: len(started) == 26)
-            finally:
-                os.kill(servers[0].pid, signal.SIGCONT)
-            thread.join()
-        assert {layer.table.steps for layer in layers} == {2}
-
-    with Servers(1) as servers:
-        run_ranks(1, body, backend=None)
+@alone
+def test_a_step_makes_one_call_for_all_its_pushes(_, tables):
+    layers = nn.ModuleList(Embedding(tables.empty(str(it))) for it in range(26))
+    calls = embeddings.record_steps()
+    for step in SGD(layers.parameters()).step, lambda: oarlock.torch.step(layers):
+        sum(layer(torch.tensor(1)).sum() for layer in layers).backward()
+        step()
+    assert calls == [26, 26]
+    assert {layer.table.steps for layer in layers} == {2}

@@ -34,7 +34,9 @@ mod _native {
         prepare_exit,
     };
     #[pymodule_export]
-    use crate::ps::{PsClient, PsTable, distinct_keys, hash_keys, sum_rows};
+    use crate::ps::{
+        Bags, PsClient, PsTable, distinct_keys, hash_keys, start_pulls, start_steps, sum_rows,
+    };
     #[pymodule_export]
     use crate::sealed::{Recipient, seal};
     #[pymodule_export]

@@ -4,8 +4,9 @@ A *lookup* is one pass's keys, reduced to the distinct ones. The framework gets 
 small matrix, indexes that with its own operators, and hands back the matrix's gradient.
 """
 
+import abc
 import collections
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,15 +20,28 @@ Matrix = NDArray[np.float32]
 PREFETCHES_MAX = 64
 
 
-class Lookup:
+class Pull(abc.ABC):
+    """The rows for a forward pass with these keys, which may still be on their way."""
+
+    def __init__(self, keys: Keys) -> None:
+        self.keys = keys
+        self.outlived_a_step = False
+
+    @abc.abstractmethod
+    def matrix(self) -> Matrix: ...
+
+
+P = TypeVar("P", bound=Pull)
+
+
+class Lookup(Pull):
     """Starts the pull of some keys. In the matrix, padding is one more row, after the others."""
 
     def __init__(
         self, table: ps.SparseTable, keys: Keys, padding_key: int | None, read_only: bool
     ) -> None:
-        self.keys = keys
+        super().__init__(keys)
         self.padding_row: int | None = None
-        self.outlived_a_step = False
         if padding_key is not None and (is_padding := keys == padding_key).any():
             self.distinct, places = _native.distinct_keys(keys[~is_padding])
             self.padding_row = len(self.distinct)
@@ -49,18 +63,24 @@ class Lookups:
     def __init__(self, table: ps.SparseTable, padding_idx: int | None) -> None:
         self._table = table
         self._padding_key = None if padding_idx is None else padding_idx % 2**64
-        self._prefetched: collections.deque[Lookup] = collections.deque(maxlen=PREFETCHES_MAX)
+        self._prefetched: collections.deque[Pull] = collections.deque(maxlen=PREFETCHES_MAX)
 
     def prefetch(self, keys: NDArray[Any], *, read_only: bool) -> None:
-        self._prefetched.append(Lookup(self._table, _as_keys(keys), self._padding_key, read_only))
+        self.keep(Lookup(self._table, _as_keys(keys), self._padding_key, read_only))
 
     def get(self, keys: NDArray[Any], *, read_only: bool) -> Lookup:
         keys = _as_keys(keys)
-        for lookup in self._prefetched:
-            if np.array_equal(lookup.keys, keys):
-                self._prefetched.remove(lookup)
-                return lookup
-        return Lookup(self._table, keys, self._padding_key, read_only)
+        return self.take(Lookup, keys) or Lookup(self._table, keys, self._padding_key, read_only)
+
+    def keep(self, pull: Pull) -> None:
+        self._prefetched.append(pull)
+
+    def take(self, kind: type[P], keys: Keys) -> P | None:
+        for pull in self._prefetched:
+            if isinstance(pull, kind) and np.array_equal(pull.keys, keys):
+                self._prefetched.remove(pull)
+                return pull
+        return None
 
     def end_step(self) -> None:
         """Drops the prefetches that would now miss a second step."""

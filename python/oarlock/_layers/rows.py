@@ -158,15 +158,29 @@ class Rows(abc.ABC):
     def learns(self) -> bool:
         return self.can_learn and not self.is_frozen
 
-    def prefetch(self, keys: NDArray[Any], *, training: bool) -> None:
+    def own_table(self) -> ps.SparseTable:
+        """The table, through a client of this process."""
         self._reconnect_if_forked()
-        self._lookups.prefetch(keys, read_only=not (training and self.can_learn))
+        return self.table
+
+    def lookups(self) -> Lookups:
+        self._reconnect_if_forked()
+        return self._lookups
+
+    def prefetch(self, keys: NDArray[Any], *, training: bool) -> None:
+        self.lookups().prefetch(keys, read_only=not (training and self.can_learn))
 
     def look_up(self, keys: NDArray[Any], *, training: bool) -> Lookup:
         """It makes rows only in `training`, which a frozen layer never is."""
-        self._count_pass()
-        self._reconnect_if_forked()
-        return self._lookups.get(keys, read_only=not (training and self.can_learn))
+        self.count_pass()
+        return self.lookups().get(keys, read_only=not (training and self.can_learn))
+
+    def count_pass(self) -> None:
+        """A forward pass begins. Raises if too many have added up with no step."""
+        self._passes += self._has_gathered
+        self._has_gathered = False
+        if self._passes >= PASSES_MAX and (not self.optimizers or self._missed_steps >= PASSES_MAX):
+            self._refuse(f"{self._passes} backward passes")
 
     def is_apart(self, job_size: int) -> bool:
         """Whether the gradient is kept from what acts on all of a model's, for `step` alone.
@@ -264,12 +278,6 @@ class Rows(abc.ABC):
         if self._pid != os.getpid():
             self.table, self._pid = pickle.loads(pickle.dumps(self.table)), os.getpid()
             self._lookups = Lookups(self.table, self.padding_idx)
-
-    def _count_pass(self) -> None:
-        self._passes += self._has_gathered
-        self._has_gathered = False
-        if self._passes >= PASSES_MAX and (not self.optimizers or self._missed_steps >= PASSES_MAX):
-            self._refuse(f"{self._passes} backward passes")
 
     def _refuse(self, span: str) -> None:
         self.drop()

@@ -1,4 +1,4 @@
-"""One step of some layers' tables. All its pushes are sent before any is waited for."""
+"""One step of some layers' tables. The pushes through each client are one call."""
 
 import dataclasses
 import zlib
@@ -9,6 +9,7 @@ import numpy as np
 
 import oarlock
 from oarlock import ps
+from oarlock._layers.calls import start_steps
 from oarlock._layers.gradient import Part, total
 from oarlock._layers.lookup import Matrix
 from oarlock._layers.rows import Ranks, Rows, State, awaiting_step
@@ -107,9 +108,10 @@ class Step:
             layer.note_step(State.STEPPED_BY_PROGRAM if self._by_program else by_optimizer)
         failure, started = None, []
         try:
-            for push in self._pushes:
-                if part := share(push):
-                    started.append(push.table._start_step(*part, push.first.lr_factor))
+            shares = [(it, share(it)) for it in self._pushes]
+            steps = [(it.table, *part, it.first.lr_factor) for it, part in shares if part]
+            for work in start_steps(steps):
+                started.append(work)
         except Exception as error:
             failure = error
         for work in started:

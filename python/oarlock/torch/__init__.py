@@ -4,18 +4,24 @@ PyTorch finds `register` through an entry point, so a script needs no import:
 
     torch.distributed.init_process_group("oarlock")
 
-`Embedding` and `EmbeddingBag` train tables that live on parameter servers.
+`Embedding`, `EmbeddingBag` and `EmbeddingBagCollection` train tables on parameter servers.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["Embedding", "EmbeddingBag", "register", "step", "to_local"]
+__all__ = ["Embedding", "EmbeddingBag", "EmbeddingBagCollection", "register", "step", "to_local"]
 
-_LAZY = ("Embedding", "EmbeddingBag", "step", "to_local")
+_LAZY = ("Embedding", "EmbeddingBag", "EmbeddingBagCollection", "step", "to_local")
 
 if TYPE_CHECKING:
-    from oarlock.torch._layers import Embedding, EmbeddingBag, step, to_local
+    from oarlock.torch._layers import (
+        Embedding,
+        EmbeddingBag,
+        EmbeddingBagCollection,
+        step,
+        to_local,
+    )
 else:
 
     def __getattr__(name: str) -> object:

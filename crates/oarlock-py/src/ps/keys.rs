@@ -66,7 +66,7 @@ pub fn hash_keys(strings: &Bound<'_, PyList>) -> PyResult<Py<PyAny>> {
     array::of_integers(strings.py(), keys)
 }
 
-fn check_count(count: usize) -> PyResult<()> {
+pub fn check_count(count: usize) -> PyResult<()> {
     let too_many = |_| PyValueError::new_err(format!("{count} keys are too many: split them"));
     u32::try_from(count).map(drop).map_err(too_many)
 }

@@ -176,7 +176,7 @@ impl PsTable {
 }
 
 impl PsTable {
-    fn sparse(&self) -> PyResult<&SparseTable> {
+    pub fn sparse(&self) -> PyResult<&SparseTable> {
         match &*self.0 {
             Table::Sparse(table) => Ok(table),
             _ => Err(PyTypeError::new_err("this call needs a sparse table")),

@@ -1,6 +1,5 @@
 """The layers themselves."""
 
-import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn import functional
 
 from oarlock import ps
-from oarlock._layers.lookup import Lookup
+from oarlock._layers.lookup import Keys, Lookup, Matrix
 from oarlock._layers.rows import LayerBase, Rows, stand_in_shape
 from oarlock._layers.state import describe, difference
 from oarlock.torch._layers.optimizers import watch_deepspeed
@@ -54,7 +53,7 @@ class Layer(LayerBase, nn.Module):
 
         Its rows are those of now, so they lack the update of a step that comes between.
         """
-        self._rows.prefetch(_keys_of(keys), training=self._is_training())
+        self._rows.prefetch(keys_of(keys), training=self._is_training())
 
     def step(self, scaler: GradScaler | None = None) -> bool:
         """Pushes the layer's gradient, unless an optimizer has, and forgets it.
@@ -131,7 +130,7 @@ class Layer(LayerBase, nn.Module):
         if isinstance(input, Tensor) and input.is_meta:
             return stand_in.new_empty(1, rows.table.dim), input, None, stand_in.dtype
         rows.adopt_if_replaced(stand_in)
-        lookup = rows.look_up(_keys_of(input), training=self._is_training())
+        lookup = rows.look_up(keys_of(input), training=self._is_training())
         if stand_in.requires_grad and torch.is_grad_enabled():
             matrix = _Pulled.apply(stand_in, rows, lookup)
         else:
@@ -210,19 +209,25 @@ class _Pulled(torch.autograd.Function):
     @staticmethod
     @uncompiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        # `autograd.grad` leaves parameters alone. If it is asked for the stand-in's, this raises.
-        accumulates = False
-        with contextlib.suppress(RuntimeError):
-            accumulates = torch._C._will_engine_execute_node(ctx.next_functions[0][0])
-        if not accumulates:
-            raise NotImplementedError(
-                f"autograd.grad can't return the gradient of the table {ctx.rows.table.name!r}: "
-                "leave the layer's parameter out of its inputs, or call backward()"
-            )
-        if ctx.stand_in.requires_grad:
-            has_hooks = bool(getattr(ctx.stand_in, "hooks", None))
-            ctx.rows.gather(ctx.keys, TorchRows.to_array(gradient), for_hooks=has_hooks)
+        if accumulates(ctx.next_functions[0][0], ctx.rows):
+            gather(ctx.rows, ctx.stand_in, ctx.keys, TorchRows.to_array(gradient))
         return torch.zeros_like(ctx.stand_in), None, None
+
+
+def accumulates(node: Any, rows: Rows) -> bool:
+    """Whether this backward pass goes on to a stand-in's node."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # `autograd.grad` is asked for the stand-in's gradient.
+        raise NotImplementedError(
+            f"autograd.grad can't return the gradient of the table {rows.table.name!r}: "
+            "leave the layer's parameter out of its inputs, or call backward()"
+        ) from None
+
+
+def gather(rows: Rows, stand_in: Tensor, keys: Keys, gradient: Matrix) -> None:
+    if stand_in.requires_grad:
+        rows.gather(keys, gradient, for_hooks=bool(getattr(stand_in, "hooks", None)))
 
 
 def pool(
@@ -244,7 +249,7 @@ def pool(
     )
 
 
-def _keys_of(input: Tensor) -> NDArray[Any]:
+def keys_of(input: Tensor) -> NDArray[Any]:
     if not isinstance(input, Tensor) or input.dtype not in _KEY_TYPES:
         found = input.dtype if isinstance(input, Tensor) else f"a {type(input).__name__}"
         raise TypeError(f"keys must be a tensor of 32-bit or 64-bit integers, not {found}")

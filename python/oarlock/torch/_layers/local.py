@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from oarlock._layers.local import initial_rows, require_plain, signed, sorted_rows
+from oarlock.torch._layers.collection import EmbeddingBagCollection
 from oarlock.torch._layers.embedding import Embedding, EmbeddingBag, Layer, pool
+from oarlock.torch._layers.features import features_of, with_repeats
 
 
 def to_local(model: nn.Module) -> nn.Module:
@@ -27,15 +29,22 @@ def to_local(model: nn.Module) -> nn.Module:
         if not isinstance(layer, Layer):
             continue
         is_bag = isinstance(layer, EmbeddingBag)
-        hooks = [*layer._forward_hooks, *layer._forward_pre_hooks]
-        require_plain(layer, EmbeddingBag if is_bag else Embedding, hooks)
+        _require_plain(layer, EmbeddingBag if is_bag else Embedding)
         if (key := layer._rows.table_key) not in tables:
             keys, rows = map(torch.from_numpy, sorted_rows(layer.table))
             weight = nn.Parameter(rows.to(layer.stand_in), layer.stand_in.requires_grad)
             tables[key] = keys.to(weight.device), weight
         kind = LocalEmbeddingBag if is_bag else LocalEmbedding
         copies[id(layer)] = kind(layer, *tables[key]).train(layer.training)
+    for it in model.modules():
+        if isinstance(it, EmbeddingBagCollection):
+            _require_plain(it, EmbeddingBagCollection)
+            copies[id(it)] = LocalEmbeddingBagCollection(it, copy.deepcopy(it._layers, copies))
     return copy.deepcopy(model, copies)
+
+
+def _require_plain(layer: nn.Module, kind: type[nn.Module]) -> None:
+    require_plain(layer, kind, [*layer._forward_hooks, *layer._forward_pre_hooks])
 
 
 class LocalEmbedding(nn.Module):
@@ -93,3 +102,20 @@ class LocalEmbeddingBag(LocalEmbedding):
         filler = 0 if self.mode == "mean" else -torch.inf
         bags = pooled(matrix.masked_fill(~is_real, filler), weights=None)
         return (bags.masked_fill(share == 0, 0) / share.masked_fill(share == 0, 1)).to(rows.dtype)
+
+
+class LocalEmbeddingBagCollection(nn.Module):
+    def __init__(self, collection: EmbeddingBagCollection, layers: nn.ModuleList) -> None:
+        super().__init__()
+        self.mode, self.training = collection.mode, collection.training
+        self._layers, self._indices = layers, dict(collection._indices)
+
+    def layer(self, feature: str) -> nn.Module:
+        return self._layers[self._indices[feature]]
+
+    def forward(self, input: Any) -> dict[str, Tensor]:
+        features = features_of(input, self._indices, self.mode)
+        return with_repeats(input, {name: self.layer(name)(*it) for name, it in features.items()})
+
+    def prefetch(self, input: Any) -> None:
+        """There is nothing to fetch."""
