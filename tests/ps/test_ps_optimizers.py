@@ -116,6 +116,50 @@ def test_a_changed_rate_is_shared_and_outlasts_a_new_declaration(connect, name):
     assert table.pull([1]) == 0
 
 
+@pytest.mark.parametrize("optimizer", [ps.Adam(), ps.Ftrl(), ps.Sgd(1e30, momentum=0.9)], ids=repr)
+def test_a_value_skips_a_step_that_would_overflow_and_trains_on(client, name, optimizer):
+    table = client.sparse_table(name, DIM + 4, optimizer=optimizer)
+    table.push([0, 1, 2], ones(3, DIM + 4))
+    # Row 0 has outliers in blocks of each width. Row 1 misses that step, and row 2 has none.
+    is_outlier = np.isin(np.arange(DIM + 4), [3, 17, 22])
+    table.push([0, 2], np.stack([np.where(is_outlier, 2e19, 1), np.ones(DIM + 4)]))
+    table.push([0, 1, 2], ones(3, DIM + 4))
+    rows = table.pull([0, 1, 2])
+    assert np.isfinite(rows).all()
+    np.testing.assert_array_equal(rows[0], np.where(is_outlier, rows[1], rows[2]))
+
+
+EXTREME = [
+    ps.Sgd(1e30, weight_decay=1e30),
+    ps.Sgd(0, momentum=2),
+    ps.Adagrad(3e38, weight_decay=1e30),
+    ps.RowwiseAdagrad(3e38),
+    ps.Adam(1e37, betas=(0, 0), eps=2e-38),
+    ps.Ftrl(2e-38, beta=0),
+    ps.Ftrl(3e38, beta=0),
+]
+
+
+@pytest.mark.parametrize("optimizer", FOR_BOTH + FOR_SPARSE + EXTREME, ids=repr)
+def test_no_finite_gradients_make_a_row_infinite(client, name, optimizer):
+    random, keys = np.random.default_rng(3), np.arange(64)
+    table = client.sparse_table(name, DIM, optimizer=optimizer, init=ps.Normal())
+    sizes = np.array([0, 1e-30, 1, 1e19, 2e19, 1e30, 3.4e38], np.float32)
+    for _ in range(20):
+        table.push(keys, random.choice([*sizes, *-sizes], (len(keys), DIM)))
+    assert np.isfinite(table.pull(keys)).all()
+
+
+@pytest.mark.parametrize("kind", FORMULAS, ids=lambda kind: kind.__name__)
+def test_the_sum_of_a_sync_step_may_overflow(connect, name, kind):
+    settings = {"optimizer": kind(), "mode": ps.Sync(2), "init": ps.Normal()}
+    tables = [connect(worker=it).sparse_table(name, DIM, **settings) for it in range(2)]
+    for work in [table.push([1], 3e38 * ones(1, DIM), wait=False) for table in tables]:
+        work.wait()
+    assert tables[0].steps == 1
+    assert np.isfinite(tables[0].pull([1])).all()
+
+
 def test_assigning_or_removing_a_row_resets_its_state(client, name):
     table = client.sparse_table(name, 1, optimizer=ps.Sgd(1, momentum=0.5))
     table.push([1, 2, 3], ones(3, 1))

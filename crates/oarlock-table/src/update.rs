@@ -2,6 +2,10 @@
 //!
 //! It is written for blocks of a fixed size, which the compiler turns into vectors. No operation is
 //! fused or reordered, so all processors give the same bits, as the replay of a log needs.
+//!
+//! A value whose new weight would not be finite skips the step: it keeps its weight and its state.
+//! So a formula must give such a weight whenever its new state would spoil later steps. Adagrad's
+//! sum may become infinite, which only holds the weight still.
 
 use std::hint::select_unpredictable;
 
@@ -71,7 +75,9 @@ impl Step<'_> {
                     let g = decayed(g, decay, w);
                     let mean = mean + gain1 * (g - mean);
                     let square = square + gain2 * (g * g - square);
-                    (w - rate * (mean / (square.sqrt() + eps)), [mean, square])
+                    let w = w - rate * (mean / (square.sqrt() + eps));
+                    // This takes away +0, or NaN if the square has overflowed.
+                    (w - square * 0.0, [mean, square])
                 })
             }
             // FTRL divides by the rate. The rows still get their stamps, or they would be evicted.
@@ -138,7 +144,7 @@ fn update_blocks<const N: usize, const WIDTH: usize>(
     let dim = gradient.len();
     while start + WIDTH <= dim {
         let gradients = *gradient[start..].first_chunk::<WIDTH>().expect("the block fits");
-        let weights = block::<WIDTH>(row.values, start);
+        let mut weights = *block::<WIDTH>(row.values, start);
         let mut state = [[0.0; WIDTH]; N];
         for (slot, old) in state.iter_mut().enumerate() {
             *old = *block(row.state, slot * dim + start);
@@ -146,9 +152,13 @@ fn update_blocks<const N: usize, const WIDTH: usize>(
         for lane in 0..WIDTH {
             let old = std::array::from_fn(|slot| state[slot][lane]);
             let (weight, new) = formula(weights[lane], old, gradients[lane]);
-            weights[lane] = weight;
-            (0..N).for_each(|slot| state[slot][lane] = new[slot]);
+            let is_finite = weight.abs() < f32::INFINITY;
+            // Without the sum this becomes a masked store, which takes AMD three times as long.
+            weights[lane] = if is_finite { weight } else { weights[lane] + 0.0 };
+            (0..N)
+                .for_each(|slot| state[slot][lane] = if is_finite { new[slot] } else { old[slot] });
         }
+        *block(row.values, start) = weights;
         for (slot, new) in state.into_iter().enumerate() {
             *block(row.state, slot * dim + start) = new;
         }
