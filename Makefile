@@ -17,7 +17,7 @@ TWO_RANKS := .venv/bin/oarlock run -n 2 -- .venv/bin/python
 GPU_PYTHON := $(if $(PREBUILT),PYTHONPATH="$(CURDIR)/python" $(PYTHON),.venv/bin/python)
 MANIFESTS := Cargo.toml fuzz/Cargo.toml examples/candle/Cargo.toml
 DEBIAN_PACKAGES := iproute2 nftables g++ qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
-    slurm-wlm openmpi-bin mpich dataset-fashion-mnist runsc
+    slurm-wlm openmpi-bin mpich dataset-fashion-mnist runsc openssl
 OS_TESTS := $(patsubst %,tests/test_%.py, \
     admission failures joining operations process rendezvous_port resources reuse shared shrink)
 OS_INDEPENDENT := $(patsubst %,--ignore tests/%.py, \
@@ -77,7 +77,7 @@ test-system: root test-cross test-hosts test-install test-candle lint-all
 	$(MAKE) conformance BACKEND=replace
 	$(MAKE) fuzz FUZZ_SECONDS=3 FUZZ_OPT_LEVEL=0
 	$(MAKE) test-recipes
-test-hosts: root debian-packages install
+test-hosts: root debian-packages install .cache/seaweedfs
 	$(PYTEST) tests/system
 test-rdma: root debian-packages install
 	$(PYTEST) tests/rdma
@@ -98,7 +98,7 @@ test-portable test-portable-all: export OARLOCK_PORTABLE := 1
 test-portable: install
 	$(CARGO_TEST) --lib --test api --test command
 	$(PYTEST) -n 2 -m "not sweep" $(OS_TESTS)
-test-portable-all: root debian-packages install
+test-portable-all: root debian-packages install .cache/seaweedfs
 	$(CARGO_TEST) --lib --test api --test command
 	$(PYTEST) -n 2 $(OS_INDEPENDENT) --ignore tests/test_trace.py
 	$(PYTEST) tests/system $(OS_INDEPENDENT)
@@ -175,6 +175,8 @@ debian-packages:
 	    aarch64-apple-darwin x86_64-apple-darwin aarch64-unknown-linux-gnu)
 .cache/actionlint:
 	$(CONDA) --prefix "$(CURDIR)/$@" actionlint=1.7.12
+.cache/seaweedfs:
+	$(CONDA) --prefix "$(CURDIR)/$@" seaweedfs=4.18
 .cache/cargo-fuzz:
 	cargo install --locked --debug --root $@ cargo-fuzz@0.13.2
 .PHONY: api bench examples fuzz # The targets that share a folder's name.

@@ -8,6 +8,7 @@
 
 mod acceptor;
 mod checkpoint;
+mod checkpoint_place;
 mod data_dir;
 #[cfg(fuzzing)]
 pub mod fuzzing;
@@ -21,6 +22,7 @@ mod server;
 mod session;
 mod store;
 
+pub use checkpoint_place::CheckpointPlace;
 pub use oarlock_ps_proto::SERVERS_MAX;
 pub use options::{Options, SyncPolicy};
 pub use server::Server;

@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::checkpoint_place::CheckpointPlace;
+
 /// When the log is forced to the disk. Only a loss of power can take what has not been.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SyncPolicy {
@@ -23,6 +25,8 @@ pub struct Options {
     /// In place of `OARLOCK_SECRET`. An empty one lets anyone in.
     pub secret: Option<String>,
     pub dir: Option<PathBuf>,
+    /// By default, `checkpoints` in `dir`.
+    pub checkpoints: Option<CheckpointPlace>,
     pub sync: SyncPolicy,
     /// The bytes that rows may take.
     pub memory_limit: Option<u64>,
@@ -42,6 +46,7 @@ impl Options {
             listen,
             secret: None,
             dir: None,
+            checkpoints: None,
             sync,
             memory_limit: None,
             threads: None,

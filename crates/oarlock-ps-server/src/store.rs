@@ -214,7 +214,7 @@ impl Store {
     }
 
     pub fn checkpoints(&self) -> Result<&Checkpoints> {
-        let why = "it keeps its tables in memory only: start it with --dir to have checkpoints";
+        let why = "it keeps its tables in memory only: start it with --dir or --checkpoints";
         self.checkpoints.as_ref().ok_or_else(|| errors::system(why))
     }
 

@@ -42,9 +42,8 @@ impl Catalog {
                 return Err(name::unknown("checkpoint", name, &self.whole()));
             };
             return Err(errors::system(format!(
-                "the checkpoint {name:?} is not whole: no server has checkpoints/{name}/{}. Copy \
-                 that into any server's folder, or load another checkpoint",
-                missing.file_name()
+                "{}. Copy that to any server's checkpoints, or load another checkpoint",
+                describe_gap(&missing)
             )));
         };
         let locate = |index| {
@@ -53,6 +52,11 @@ impl Catalog {
             (part, if holders.contains(&index) { index } else { holders[index % holders.len()] })
         };
         Ok((0..whole.count).map(locate).collect())
+    }
+
+    /// The last save that is not whole, and a part that it lacks.
+    pub fn last_gap(&self) -> Option<String> {
+        self.parts.keys().rev().find_map(|part| self.missing(part)).as_ref().map(describe_gap)
     }
 
     /// On macOS two such names would share a folder, and a save of one would delete the other.
@@ -71,4 +75,9 @@ impl Catalog {
         let siblings = (0..part.count).map(|index| Part { index, ..part.clone() });
         siblings.into_iter().find(|sibling| !self.parts.contains_key(sibling))
     }
+}
+
+fn describe_gap(missing: &Part) -> String {
+    let (name, file_name) = (&missing.checkpoint, missing.file_name());
+    format!("the checkpoint {name:?} is not whole: no server has {name}/{file_name}")
 }

@@ -15,6 +15,32 @@ const SUBJECT: &str = "connecting";
 /// How long a conflict is tolerated. A load may be restarting, or a client may have just died.
 const CONFLICT_GRACE: Duration = Duration::from_millis(300);
 
+/// How the servers disagree, and how a load would cure that.
+struct Conflict {
+    what: String,
+    cure: &'static str,
+}
+
+impl Conflict {
+    fn error(self) -> Error {
+        errors::mismatch(format!("{}. {}", self.what, self.cure))
+    }
+
+    fn error_without_checkpoint(self, gap: Option<String>) -> Error {
+        errors::mismatch(match gap {
+            Some(gap) => format!(
+                "{}. Nothing can be loaded, since {gap}. Copy that to any server's checkpoints, or \
+                 start all servers empty. With --checkpoints, saves outlive a server's folder",
+                self.what
+            ),
+            None => format!(
+                "{}. The servers have no checkpoint to load: give them one, or start them all empty",
+                self.what
+            ),
+        })
+    }
+}
+
 pub(crate) fn join(core: &Core) -> Result<()> {
     let ids_of = |infos: &[ServerInfo]| Vec::from_iter(infos.iter().map(|it| it.server_id));
     let (mut infos, mut should_wait) = (ask(core, &Request::GetInfo)?, conflict_timer(core));
@@ -32,8 +58,12 @@ pub(crate) fn join(core: &Core) -> Result<()> {
     };
     if let Some(conflict) = conflict {
         let is_in_use = infos.iter().filter(|it| is_foreign(&ids)(it)).any(|it| it.user.is_some());
-        if is_in_use || Catalog::list(core, SUBJECT)?.whole().is_empty() {
-            return Err(conflict);
+        if is_in_use {
+            return Err(conflict.error());
+        }
+        let catalog = Catalog::list(core, SUBJECT)?;
+        if catalog.whole().is_empty() {
+            return Err(conflict.error_without_checkpoint(catalog.last_gap()));
         }
         core.shared.may_be_inconsistent.store(true, Relaxed);
     }
@@ -67,7 +97,7 @@ pub(crate) fn confirm(core: &Core) -> Result<()> {
         let infos = ask(core, &Request::GetInfo)?;
         match conflict(core, ids, &infos) {
             Some(_) if should_wait(&infos) => core.sleep(TICK)?,
-            conflict => return conflict.map_or(Ok(()), Err),
+            conflict => return conflict.map_or(Ok(()), |it| Err(it.error())),
         }
     }
 }
@@ -95,7 +125,7 @@ fn ask(core: &Core, request: &Request) -> Result<Vec<ServerInfo>> {
     core.ask_all(SUBJECT, request)?.into_iter().map(info).collect()
 }
 
-fn conflict(core: &Core, ids: &[u64], infos: &[ServerInfo]) -> Option<Error> {
+fn conflict(core: &Core, ids: &[u64], infos: &[ServerInfo]) -> Option<Conflict> {
     let addresses = &core.shared.addresses;
     let reference =
         infos.iter().position(|it| is_foreign(ids)(it) && (it.has_tables || it.user.is_some()));
@@ -104,11 +134,11 @@ fn conflict(core: &Core, ids: &[u64], infos: &[ServerInfo]) -> Option<Error> {
     else {
         let generation = |at: usize| infos[at].membership.generation;
         let other = (0..infos.len()).find(|&at| generation(at) != generation(0))?;
-        return Some(errors::mismatch(format!(
-            "a load was cut short, and only one of the servers {} and {} has its tables. Load a \
-             checkpoint again",
+        let what = format!(
+            "a load was cut short, and only one of the servers {} and {} has its tables",
             addresses[0], addresses[other]
-        )));
+        );
+        return Some(Conflict { what, cure: "Load a checkpoint again" });
     };
     let ServerInfo { membership, user, .. } = &infos[reference];
     let (theirs, reference) = (&membership.server_ids, &addresses[reference]);
@@ -132,10 +162,11 @@ fn conflict(core: &Core, ids: &[u64], infos: &[ServerInfo]) -> Option<Error> {
     };
     let user =
         user.as_ref().map(|it| format!(" Another client ({it}) is connected with that list."));
-    Some(errors::mismatch(format!(
+    let what = format!(
         "the list of servers differs from the one that the tables are spread over: {why}.{} Give \
-         all clients the same list, in the same order. To change it, load a checkpoint with the \
-         new list while no client uses the old one",
+         all clients the same list, in the same order",
         user.unwrap_or_default()
-    )))
+    );
+    let cure = "To change it, load a checkpoint with the new list while no client uses the old one";
+    Some(Conflict { what, cure })
 }

@@ -10,6 +10,7 @@ type Override = fn(&mut Options);
 /// Each variable that oarlock reads, and an option that hides a bad value of it.
 const VARIABLES: &[(&str, Override)] = &[
     ("OARLOCK_ADDRESS", |it| it.address = Some("localhost:1".into())),
+    ("OARLOCK_CHECKPOINTS", |_| ()),
     ("OARLOCK_ENCRYPT", |it| it.encrypt = Some(false)),
     ("OARLOCK_IFACE", |_| ()),
     ("OARLOCK_LOG", |it| it.log = Some(crate::LogLevel::Off)),

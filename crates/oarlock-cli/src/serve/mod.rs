@@ -16,7 +16,7 @@ use std::{io, thread};
 
 use oarlock_base::settings::secret::{self, SecretFile};
 use oarlock_base::settings::value;
-use oarlock_ps_server::{self as server, Server, SyncPolicy};
+use oarlock_ps_server::{self as server, CheckpointPlace, Server, SyncPolicy};
 use oarlock_sys::process::Signal;
 
 use self::address::Listen;
@@ -38,6 +38,11 @@ pub struct Options {
     /// The folder for the log and checkpoints; without one, tables are in memory only
     #[arg(long, value_parser = crate::folder_parser())]
     dir: Option<PathBuf>,
+
+    /// Where checkpoints go, which servers may share: a folder, or s3://BUCKET/PREFIX [default:
+    /// OARLOCK_CHECKPOINTS, or DIR/checkpoints]
+    #[arg(long, value_name = "WHERE")]
+    checkpoints: Option<PathBuf>,
 
     /// When the log is forced to disk, against power loss: always, never, or every so many seconds
     /// [default: 1]
@@ -76,6 +81,9 @@ pub fn main(options: Options) -> Result<()> {
         Some(dir) => format!("in {}", dir.display()),
         None => "in memory only: give --dir to keep them when it stops".into(),
     };
+    if let Some(place) = &settings.checkpoints {
+        say(&format!("checkpoints are in {place}"));
+    }
     if let Some(address) = &options.metrics {
         let address = metrics::start(address.resolve()?, sender.clone())?;
         say(&format!("metrics are at http://{address}/metrics"));
@@ -132,6 +140,7 @@ fn settings(options: &Options, paddle: Option<&PaddleServer>) -> Result<server::
     if settings.dir.is_none() && (options.sync.is_some() || options.compact_after.is_some()) {
         return Err(Failure::usage("--sync and --compact-after are about the log: give --dir too"));
     }
+    settings.checkpoints = checkpoint_place(options)?;
     settings.sync = options.sync.unwrap_or(settings.sync);
     settings.memory_limit = options.memory_limit.map(|bytes| bytes as u64);
     settings.threads = options.threads;
@@ -140,6 +149,17 @@ fn settings(options: &Options, paddle: Option<&PaddleServer>) -> Result<server::
     }
     settings.secret = Some(choose_secret(listen, options.no_secret)?);
     Ok(settings)
+}
+
+/// It is not left to clap, whose error would repeat any keys in the address.
+fn checkpoint_place(options: &Options) -> Result<Option<CheckpointPlace>> {
+    const VARIABLE: &str = "OARLOCK_CHECKPOINTS";
+    let (source, typed) = match &options.checkpoints {
+        Some(typed) => ("--checkpoints", Some(typed.clone())),
+        None => (VARIABLE, oarlock_base::settings::folder_variable(VARIABLE)),
+    };
+    let place = typed.as_deref().map(CheckpointPlace::parse).transpose();
+    place.map_err(|why| Failure::usage(format!("{source} can't be used: {why}")))
 }
 
 /// Beyond loopback, the user's file stands in for a secret that was not given.

@@ -17,9 +17,15 @@ const UNFINISHED: &str = ".unfinished-";
 /// also have been left alone for this long.
 const ABANDONED_AFTER: Duration = Duration::from_secs(15 * 60);
 
-pub(super) struct Folder(pub(super) PathBuf);
+pub(super) struct Folder(PathBuf);
 
 impl Folder {
+    pub fn open(path: PathBuf) -> Folder {
+        let folder = Folder(path);
+        folder.remove_abandoned();
+        folder
+    }
+
     pub fn path(&self, part: &Part) -> Result<PathBuf> {
         Ok(self.folder_of(&part.checkpoint)?.join(part.file_name()))
     }
@@ -43,11 +49,11 @@ impl Folder {
         let attempt = || {
             fs::create_dir_all(root)?;
             self.remove_abandoned();
-            let (file, temp_file) = self.create_unfinished()?;
+            let (file, unfinished) = self.create_unfinished()?;
+            let _cleanup = TempFile::new(unfinished.clone());
             fill(&file)?;
             file.sync_data()?;
-            fs::create_dir_all(folder)?;
-            temp_file.rename(&path)?;
+            move_into_folder(&unfinished, folder, &path)?;
             [Some(folder), Some(root), root.parent()]
                 .into_iter()
                 .flatten()
@@ -82,7 +88,7 @@ impl Folder {
     }
 
     /// Deletes the unfinished files of saves that were killed. A live save holds its file's lock.
-    pub fn remove_abandoned(&self) {
+    fn remove_abandoned(&self) {
         let (names, of_this_host) = (names_in(&self.0).unwrap_or_default(), unfinished_prefix());
         for name in names.iter().filter(|name| name.starts_with(UNFINISHED)) {
             let path = self.0.join(name);
@@ -101,14 +107,14 @@ impl Folder {
     }
 
     /// A new file, locked if its file system has locks.
-    fn create_unfinished(&self) -> io::Result<(File, TempFile)> {
+    fn create_unfinished(&self) -> io::Result<(File, PathBuf)> {
         loop {
             let id = u64::from_le_bytes(oarlock_sys::random()?);
             let path = self.0.join(format!("{}{id:016x}", unfinished_prefix()));
-            let (file, temp_file) = (File::create_new(&path)?, TempFile::new(path.clone()));
+            let file = File::create_new(&path)?;
             // Until it was locked, another save could take it for abandoned.
             if !matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && path.try_exists()? {
-                return Ok((file, temp_file));
+                return Ok((file, path));
             }
         }
     }
@@ -116,6 +122,12 @@ impl Folder {
     fn folder_of(&self, checkpoint: &str) -> Result<PathBuf> {
         name::check("checkpoint", checkpoint).map(|()| self.0.join(checkpoint))
     }
+}
+
+/// A server that deletes a save removes the folder if it is empty, so this may have to make it again.
+fn move_into_folder(from: &Path, folder: &Path, to: &Path) -> io::Result<()> {
+    let attempt = || fs::create_dir_all(folder).and_then(|()| fs::rename(from, to));
+    attempt().or_else(|_| attempt()).or_else(|_| attempt())
 }
 
 fn unfinished_prefix() -> String {

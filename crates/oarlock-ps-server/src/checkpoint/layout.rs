@@ -91,7 +91,7 @@ impl Run {
     pub fn transfer<E>(
         &mut self,
         chunk: &mut Payload,
-        io: impl Fn(&mut [u8], u64) -> Result<(), E>,
+        mut io: impl FnMut(&mut [u8], u64) -> Result<(), E>,
     ) -> Result<(), E> {
         let rows = chunk.words.len() / 2;
         let (keys, stamps) = bytemuck::cast_slice_mut(&mut chunk.words).split_at_mut(8 * rows);

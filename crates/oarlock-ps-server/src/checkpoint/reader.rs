@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
@@ -27,9 +28,13 @@ pub(crate) struct Reader {
     row: u64,
 }
 
+/// Fills a buffer with a part's bytes at an offset.
+type ReadAt = Box<dyn FnMut(&mut [u8], u64) -> io::Result<()> + Send>;
+
 struct Source {
-    file: File,
-    path: PathBuf,
+    read_at: ReadAt,
+    /// Its path or address, for messages.
+    name: String,
 }
 
 #[derive(Deserialize)]
@@ -43,7 +48,12 @@ impl Reader {
         let unreadable = errors::could_not(format!("read {}", path.display()));
         let file = File::open(&path).map_err(&unreadable)?;
         let len = file.metadata().map_err(&unreadable)?.len();
-        let source = Source { file, path };
+        let read_at = Box::new(move |into: &mut [u8], offset| file.read_exact_at(into, offset));
+        Reader::new(read_at, len, path.display().to_string(), part)
+    }
+
+    pub fn new(read_at: ReadAt, len: u64, name: String, part: &Part) -> Result<Reader> {
+        let mut source = Source { read_at, name };
         let header = source.header(len)?;
         let contents = source.contents(&header, part)?;
         let (layout, data_offset) = (Layout::new(&contents), header.len() as u64);
@@ -90,7 +100,7 @@ impl Reader {
 
 impl Source {
     /// The bytes before the data, in a file of `len` bytes.
-    fn header(&self, len: u64) -> Result<Vec<u8>> {
+    fn header(&mut self, len: u64) -> Result<Vec<u8>> {
         let mut header_bytes = [0; 8];
         self.read(&mut header_bytes[..len.min(8) as usize], 0)?;
         let header_bytes = u64::from_le_bytes(header_bytes);
@@ -111,7 +121,7 @@ impl Source {
             return Err(errors::system(format!(
                 "{} has format version {:.20}, and this oarlock reads only 1 to {VERSION}: \
                  install the release that wrote it, or a later one",
-                self.path.display(),
+                self.name,
                 field("version")
             )));
         }
@@ -128,15 +138,15 @@ impl Source {
         Ok(contents)
     }
 
-    fn read(&self, into: &mut [u8], offset: u64) -> Result<()> {
-        let unreadable = |cause| errors::could_not(format!("read {}", self.path.display()))(cause);
-        self.file.read_exact_at(into, offset).map_err(unreadable)
+    fn read(&mut self, into: &mut [u8], offset: u64) -> Result<()> {
+        let unreadable = |cause| errors::could_not(format!("read {}", self.name))(cause);
+        (self.read_at)(into, offset).map_err(unreadable)
     }
 
     fn damage(&self, why: impl Display) -> Error {
         errors::system(format!(
             "{} is damaged: {why}. Restore a copy of it, or load another checkpoint",
-            self.path.display()
+            self.name
         ))
     }
 }

@@ -263,7 +263,7 @@ impl Session<'_> {
 
     fn pause(&mut self) -> Result<Answer> {
         let (store, hello) = (self.store, &self.hello);
-        store.dir()?;
+        store.checkpoints()?;
         let poll = |WriteState { rules, .. }: &mut WriteState| {
             rules.pause.poll_begin(hello, &rules.clients, &store.read(), Instant::now())
         };
