@@ -51,11 +51,11 @@ def race(contenders: dict[str, Step], rounds: int) -> list[list[str]]:
             time.sleep(PAUSE_S)
     rows, to_beat = [], None
     for name in contenders:
-        median, threads = min((statistics.median(times[name, it]), it) for it in THREADS)
-        mean = min(statistics.mean(times[name, it]) for it in THREADS)
+        medians = [statistics.median(times[name, it]) for it in THREADS]
+        median, mean = min(medians), min(statistics.mean(times[name, it]) for it in THREADS)
         to_beat = to_beat or (median, mean)
         ratios = [f"**{to_beat[0] / median:.2f}x**", f"{to_beat[1] / mean:.2f}x"]
-        rows.append([name, str(threads), figure(1e3 * median), figure(1e3 * mean), *ratios])
+        rows.append([name, *(figure(1e3 * it) for it in medians), *ratios])
     return rows
 
 
@@ -64,8 +64,8 @@ def batch_count(rounds: int) -> int:
 
 
 def table_of(title: str, rows: list[list[str]]) -> str:
-    head = [title, "Threads", "Median, ms", "Mean, ms", "Speed, median", "Speed, mean"]
-    return markdown(head, rows)
+    times = [f"{it} thread{'s' * (it > 1)}, ms" for it in THREADS]
+    return markdown([title, *times, "Speed", "Speed in the mean"], rows)
 
 
 def first_rows(table: ps.SparseTable, count: int) -> torch.Tensor:
@@ -73,12 +73,12 @@ def first_rows(table: ps.SparseTable, count: int) -> torch.Tensor:
     return torch.from_numpy(table.pull(torch.arange(count)))
 
 
-def check_rows(tables: Sequence[ps.SparseTable], local: Sequence[Any], tolerance: float) -> None:
+def check_rows(tables: Sequence[ps.SparseTable], local: Sequence[Any]) -> None:
     """The mean difference of the commonest keys' rows, relative to their mean size."""
     for table, weight in zip(tables, local, strict=True):
         expected = weight.detach()[:100]
         error = (first_rows(table, len(expected)) - expected).abs().mean() / expected.abs().mean()
-        if not error <= tolerance:
+        if not error <= 1e-4:
             sys.exit(f"the rows of {table.name} differ from the local ones by {error:.2%}")
 
 
@@ -123,37 +123,51 @@ def against_fbgemm(rounds: int) -> str:
 
         contenders = {"FBGEMM, in the process": step_fbgemm, "oarlock, on a server": step_oarlock}
         rows = race(contenders, rounds)
-        check_rows(list(tables.values()), fbgemm.split_embedding_weights(), 1e-4)
+        check_rows(list(tables.values()), fbgemm.split_embedding_weights())
     return table_of("Lookup, backward and update", rows)
 
 
 def against_local_dlrm(rounds: int) -> str:
-    batches = [dlrm.clicks(1 + it) for it in range(batch_count(rounds))]
-    losses: dict[str, list[float]] = {}
+    batches = [dlrm.clicks(1 + it) for it in range(batch_count(rounds) + 1)]
+    local = dlrm.Dlrm(dlrm.OwnEmbeddings())
+    losses: list[list[float]] = []
 
-    def contender(name: str, model: dlrm.Dlrm, optimizers: list[Any]) -> dict[str, Step]:
-        own = losses[name] = []
-        return {name: lambda it: own.append(dlrm.train_a_step(model, optimizers, batches[it]))}
+    def trainer(model: dlrm.Dlrm, optimizers: list[Any], prefetches: bool = False) -> Step:
+        losses.append(own := [])
+
+        def step(batch: int) -> None:
+            if prefetches:
+                model.embeddings.prefetch(batches[batch + 1].bags)
+            own.append(dlrm.train_a_step(model, optimizers, batches[batch]))
+
+        return step
+
+    def remote_trainer(client: ps.Client, prefetches: bool) -> Step:
+        tables = dlrm.declare_tables(client, f"prefetches-{prefetches}")
+        for name, layer in local.embeddings.items():
+            tables[name].assign(torch.arange(len(layer.weight)), layer.weight.detach())
+        model = dlrm.Dlrm(oarlock.torch.EmbeddingBagCollection(tables))
+        return trainer(model, [torch.optim.Adam(model.parameters(), dlrm.DENSE_RATE)], prefetches)
 
     with (
         delayed(os.environ["OARLOCK_SERVERS"], ROUND_TRIP_S) as address,
         ps.connect(address, transport="tcp") as client,
     ):
-        tables, local = dlrm.declare_tables(client), dlrm.Dlrm(dlrm.OwnEmbeddings())
-        for name, layer in local.embeddings.items():
-            layer.weight.data.copy_(first_rows(tables[name], len(layer.weight)))
-        remote = dlrm.Dlrm(oarlock.torch.EmbeddingBagCollection(tables))
-        optimizer = torch.optim.Adam(remote.parameters(), dlrm.DENSE_RATE)
-        contenders = contender("`nn.EmbeddingBag`, sparse", local, dlrm.own_optimizers(local))
-        contenders |= contender("oarlock, 1 ms away", remote, [optimizer])
+        contenders = {
+            "`nn.EmbeddingBag`, sparse": trainer(local, dlrm.own_optimizers(local)),
+            "oarlock, 1 ms away": remote_trainer(client, prefetches=False),
+            "The same with `prefetch`, a step stale": remote_trainer(client, prefetches=True),
+        }
+        probe = client.sparse_table("probe", DIM)
         rows, trips = race(contenders, rounds), []
         for _ in range(50):
             start = time.perf_counter()
-            tables["C1"].pull([1])
+            probe.pull([1])
             trips.append(time.perf_counter() - start)
-    # Rounding errors grow in training, so the rows can't be compared as closely.
-    if (gap := max(abs(a - b) for a, b in zip(*losses.values(), strict=True))) > 0.02:
-        sys.exit(f"the two models' losses differ by up to {gap:.3f}")
+    # Rounding errors grow in training, so the rows can't be compared. The last losses can.
+    last = [statistics.mean(it[-TURN:]) for it in losses]
+    if not all(abs(it / last[0] - 1) < 0.02 for it in last):
+        sys.exit(f"the models end with different losses: {last}")
     trip = f"A pull of one key through the relay takes {figure(1e3 * statistics.median(trips))} ms."
     return f"{table_of('A DLRM step', rows)}\n\n{trip}"
 
@@ -176,7 +190,7 @@ def main() -> None:
     parts = {"fbgemm": against_fbgemm, "dlrm": against_local_dlrm}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=list(parts))
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--output", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.output:

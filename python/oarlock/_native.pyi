@@ -14,6 +14,7 @@ __all__ = [
     "Recipient",
     "Work",
     "__version__",
+    "are_finite",
     "close_communicators",
     "close_communicators_with",
     "distinct_keys",
@@ -344,10 +345,10 @@ class Bags:
         self,
         matrices: Sequence[_Tensor],
         weights: Sequence[_Tensor | None],
-        pooled: Sequence[_Tensor | None],
+        pooled: Sequence[tuple[_Tensor, int] | None],
     ) -> list[tuple[NDArray[Any], NDArray[Any]] | None]: ...
     def weights_gradients(
-        self, matrices: Sequence[_Tensor], pooled: Sequence[_Tensor | None]
+        self, matrices: Sequence[_Tensor], pooled: Sequence[tuple[_Tensor, int] | None]
     ) -> list[NDArray[Any] | None]: ...
 
 def start_pulls(pulls: Sequence[tuple[PsTable, _Tensor, bool]]) -> Work[NDArray[Any]]: ...
@@ -356,4 +357,5 @@ def distinct_keys(keys: _Tensor) -> tuple[NDArray[Any], NDArray[Any]]: ...
 def sum_rows(
     parts: Sequence[tuple[_Tensor, _Tensor]], dim: int
 ) -> tuple[NDArray[Any], NDArray[Any]]: ...
+def are_finite(tensors: Sequence[_Tensor]) -> list[bool]: ...
 def hash_keys(strings: list[Any]) -> NDArray[Any]: ...

@@ -142,6 +142,20 @@ def test_other_forms_of_bags(_, tables):
 
 
 @alone
+def test_a_gradient_may_have_any_strides(_, tables):
+    models = EmbeddingBagCollection(declare(tables)), Reference()
+    values = torch.linspace(-1, 1, 200)
+    for strides in (3, 1), (7, 1), (0, 1), (0, 0), (1, 5), (1, 1), (9, 2):
+        for side, model in enumerate(models):
+            gradient = values.as_strided((BAGS, DIMS["users"]), strides, storage_offset=2)
+            model(batch(0, side))["user"].backward(gradient)
+            optimizer = SGD(model.parameters(), RATE)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_same_rows(*models)
+
+
+@alone
 def test_weights_count_and_get_their_gradient(_, tables):
     models, results = (EmbeddingBagCollection(declare(tables)), Reference()), []
     for side, model in enumerate(models):

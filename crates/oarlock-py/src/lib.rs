@@ -35,7 +35,8 @@ mod _native {
     };
     #[pymodule_export]
     use crate::ps::{
-        Bags, PsClient, PsTable, distinct_keys, hash_keys, start_pulls, start_steps, sum_rows,
+        Bags, PsClient, PsTable, are_finite, distinct_keys, hash_keys, start_pulls, start_steps,
+        sum_rows,
     };
     #[pymodule_export]
     use crate::sealed::{Recipient, seal};

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 import oarlock
-from oarlock import ps
+from oarlock import _native, ps
 from oarlock._layers.calls import start_steps
 from oarlock._layers.gradient import Part, total
 from oarlock._layers.lookup import Matrix
@@ -74,11 +74,9 @@ class Step:
                 by_table.setdefault((layer.table_key, layer.ranks), []).append(entry)
         # Ranks may hold their layers in different orders, but must push to `Sync` tables in one.
         self._pushes = sorted(map(_merge, by_table.values()), key=lambda it: it.first.layer.order)
-        self._overflowed = [
-            it.table.name
-            for it in self._pushes
-            if it.gradient and not np.isfinite(it.gradient[1]).all()
-        ]
+        having = [(it.table, it.gradient[1]) for it in self._pushes if it.gradient]
+        finite = _native.are_finite([rows for _, rows in having])
+        self._overflowed = [it.name for (it, _), ok in zip(having, finite, strict=True) if not ok]
         self.is_finite = not self._overflowed
         # Whether all ranks are known to have these gradients.
         self.is_agreed = all(it.ranks for it in self._pushes)

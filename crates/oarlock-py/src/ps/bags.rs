@@ -11,7 +11,7 @@ use pyo3::types::PyTuple;
 
 use super::input::{self, Input};
 use super::keys::check_count;
-use super::pooling::{self, Feature, Mode};
+use super::pooling::{self, Feature, Gradient, Mode};
 use crate::array;
 use crate::interrupt::in_core;
 
@@ -19,6 +19,11 @@ type Tensor<'py> = Bound<'py, PyAny>;
 type Array = Py<PyAny>;
 /// A name, keys and offsets.
 type FeatureInput<'py> = (String, Tensor<'py>, Tensor<'py>);
+/// A matrix as all values from its first to its last, and how far apart its rows start.
+type Strided<'py> = (Tensor<'py>, usize);
+type Weights<'a> = Option<Input<'a, f32>>;
+/// The gradient of a feature's pooled rows, if it has one.
+type Pooled<'a> = Option<(Input<'a, f32>, usize)>;
 /// Keys, and a row for each.
 type Part = (Vec<u64>, Vec<f32>);
 
@@ -89,7 +94,7 @@ impl Bags {
         py: Python<'_>,
         matrices: Vec<Tensor<'_>>,
         weights: Vec<Option<Tensor<'_>>>,
-        pooled: Vec<Option<Tensor<'_>>>,
+        pooled: Vec<Option<Strided<'_>>>,
     ) -> PyResult<Vec<Option<(Array, Array)>>> {
         let (matrices, weights) = (self.matrices(&matrices)?, self.weights(&weights)?);
         let pooled = self.pooled(&pooled)?;
@@ -113,12 +118,12 @@ impl Bags {
         &self,
         py: Python<'_>,
         matrices: Vec<Tensor<'_>>,
-        pooled: Vec<Option<Tensor<'_>>>,
+        pooled: Vec<Option<Strided<'_>>>,
     ) -> PyResult<Vec<Option<Array>>> {
         let (matrices, pooled) = (self.matrices(&matrices)?, self.pooled(&pooled)?);
         let gradients = py.detach(|| {
             Vec::from_iter(zip(self.features(), &pooled).map(|((table, feature), own)| {
-                own.as_ref().map(|own| feature.weights_gradient(&matrices[table], own))
+                gradient_of(own).map(|own| feature.weights_gradient(&matrices[table], own))
             }))
         });
         let to_array = |values: Vec<f32>| {
@@ -141,29 +146,25 @@ impl Bags {
         zip(tensors, &self.0).map(read).collect()
     }
 
-    fn weights<'a>(&self, tensors: &'a [Option<Tensor<'_>>]) -> PyResult<ByFeature<'a>> {
-        self.by_feature("weights", tensors, |feature, _| feature.places().len())
+    fn weights<'a>(&self, tensors: &'a [Option<Tensor<'_>>]) -> PyResult<Vec<Weights<'a>>> {
+        check_len("weights", tensors.len(), self.features().count())?;
+        let inputs = zip(tensors, self.features()).map(|(tensor, (_, feature))| {
+            tensor.as_ref().map(|it| floats("weights", it, feature.places().len())).transpose()
+        });
+        inputs.collect()
     }
 
-    fn pooled<'a>(&self, tensors: &'a [Option<Tensor<'_>>]) -> PyResult<ByFeature<'a>> {
-        self.by_feature("gradients", tensors, |feature, dim| feature.bag_count() * dim)
-    }
-
-    fn by_feature<'a>(
-        &self,
-        name: &'static str,
-        tensors: &'a [Option<Tensor<'_>>],
-        len: impl Fn(&Feature, usize) -> usize,
-    ) -> PyResult<ByFeature<'a>> {
-        check_len(name, tensors.len(), self.features().count())?;
-        let inputs = zip(tensors, self.features()).map(|(tensor, (table, feature))| {
-            tensor.as_ref().map(|it| floats(name, it, len(feature, self.0[table].dim))).transpose()
+    fn pooled<'a>(&self, tensors: &'a [Option<Strided<'_>>]) -> PyResult<Vec<Pooled<'a>>> {
+        check_len("gradients", tensors.len(), self.features().count())?;
+        let inputs = zip(tensors, self.features()).map(|(strided, (table, feature))| {
+            let Some((tensor, stride)) = strided else { return Ok(None) };
+            let last = feature.bag_count().checked_sub(1);
+            let len = last.map_or(0, |last| last * stride + self.0[table].dim);
+            Ok(Some((floats("gradients", tensor, len)?, *stride)))
         });
         inputs.collect()
     }
 }
-
-type ByFeature<'a> = Vec<Option<Input<'a, f32>>>;
 
 impl Table {
     fn new(
@@ -187,8 +188,8 @@ impl Table {
     fn gradient(
         &self,
         matrix: &[f32],
-        weights: &[Option<Input<'_, f32>>],
-        pooled: &[Option<Input<'_, f32>>],
+        weights: &[Weights<'_>],
+        pooled: &[Pooled<'_>],
     ) -> Result<Option<Part>> {
         if pooled.iter().all(Option::is_none) {
             return Ok(None);
@@ -196,7 +197,7 @@ impl Table {
         let mut sums = pooling::room_for(self.distinct.len(), self.dim)?;
         sums.resize(matrix.len(), 0.0);
         for (feature, (weights, gradient)) in zip(&self.features, zip(weights, pooled)) {
-            if let Some(gradient) = gradient {
+            if let Some(gradient) = gradient_of(gradient) {
                 feature.add_gradient(&mut sums, matrix, weights.as_deref(), gradient);
             }
         }
@@ -215,6 +216,10 @@ impl Table {
         }
         Ok(Some(part))
     }
+}
+
+fn gradient_of<'a>(pooled: &'a Pooled<'_>) -> Option<Gradient<'a>> {
+    pooled.as_ref().map(|(values, stride)| Gradient { values, stride: *stride })
 }
 
 fn floats<'a>(name: &'static str, tensor: &'a Tensor<'_>, len: usize) -> PyResult<Input<'a, f32>> {

@@ -1,4 +1,4 @@
-//! Functions on keys that need no server.
+//! Functions on keys and rows that need no server.
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::marker::Ungil;
@@ -47,6 +47,22 @@ pub fn sum_rows(
     let (keys, rows) = detach_if_large(py, count * dim, || oarlock_ps::sum_rows(&batches, dim));
     let shape = PyTuple::new(py, [keys.len(), dim])?;
     Ok((array::of_keys(py, keys)?, array::of_floats(rows, &shape)?))
+}
+
+/// Returns whether each tensor is free of NaN and infinity.
+#[pyfunction]
+pub fn are_finite(py: Python<'_>, tensors: Vec<Bound<'_, PyAny>>) -> PyResult<Vec<bool>> {
+    let inputs: Vec<_> =
+        tensors.iter().map(|it| input::floats("rows", it)).collect::<PyResult<_>>()?;
+    // A loop with no early exit can be vectorized.
+    let is_finite = |values: &[f32]| {
+        oarlock_sys::cpu::vectorized(
+            #[inline(always)]
+            || values.iter().fold(true, |all, it| all & it.is_finite()),
+        )
+    };
+    let count = inputs.iter().map(|it| it.len()).sum();
+    Ok(detach_if_large(py, count, || inputs.iter().map(|it| is_finite(it)).collect()))
 }
 
 /// Returns the key of each str or bytes, as int64.

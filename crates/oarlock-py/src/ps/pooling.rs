@@ -17,6 +17,14 @@ pub enum Mode {
     Max,
 }
 
+/// The gradient of a feature's pooled rows. It is often some columns of a wider matrix.
+#[derive(Clone, Copy)]
+pub struct Gradient<'a> {
+    pub values: &'a [f32],
+    /// How far apart its rows start.
+    pub stride: usize,
+}
+
 /// One feature's bags. Its methods panic if a slice has the wrong length.
 pub struct Feature {
     mode: Mode,
@@ -102,9 +110,9 @@ impl Feature {
         sums: &mut [f32],
         matrix: &[f32],
         weights: Option<&[f32]>,
-        gradient: &[f32],
+        gradient: Gradient<'_>,
     ) {
-        for (bag, gradient) in zip(self.bags(), gradient.chunks_exact(self.dim)) {
+        for (bag, gradient) in zip(self.bags(), self.rows_of(gradient)) {
             match self.mode {
                 Mode::Sum => bag.for_each(|at| {
                     add(&mut sums[self.row(at)], gradient, weights.map_or(1.0, |it| it[at]));
@@ -126,9 +134,9 @@ impl Feature {
     }
 
     /// The gradient of a sum's weights, given that of the pooled rows.
-    pub fn weights_gradient(&self, matrix: &[f32], gradient: &[f32]) -> Vec<f32> {
+    pub fn weights_gradient(&self, matrix: &[f32], gradient: Gradient<'_>) -> Vec<f32> {
         let mut products = Vec::with_capacity(self.places.len());
-        for (bag, gradient) in zip(self.bags(), gradient.chunks_exact(self.dim)) {
+        for (bag, gradient) in zip(self.bags(), self.rows_of(gradient)) {
             let dot = |at| zip(gradient, &matrix[self.row(at)]).map(|(a, b)| a * b).sum::<f32>();
             products.extend(bag.map(dot));
         }
@@ -137,6 +145,10 @@ impl Feature {
 
     fn bags(&self) -> impl Iterator<Item = Range<usize>> {
         self.bounds.windows(2).map(|it| it[0]..it[1])
+    }
+
+    fn rows_of<'a>(&self, gradient: Gradient<'a>) -> impl Iterator<Item = &'a [f32]> {
+        (0..self.bag_count()).map(move |bag| &gradient.values[bag * gradient.stride..][..self.dim])
     }
 
     /// Where the matrix has the row of the key at this index.

@@ -162,7 +162,7 @@ class _Pooled(torch.autograd.Function):
         learn = [
             (node := next(nodes)) is not None and accumulates(node, it) for it in lookup.layers
         ]
-        pooled = _arrays(gradients)
+        pooled = [None if it is None else _strided(it) for it in gradients]
 
         for_rows = [it if learn[at] else None for it, at in zip(pooled, lookup.owners, strict=True)]
         parts = lookup.bags.gradients(matrices, _arrays(weights), for_rows)
@@ -184,6 +184,14 @@ class _Pooled(torch.autograd.Function):
 
 def _arrays(tensors: tuple[Tensor | None, ...]) -> list[Matrix | None]:
     return [None if it is None else TorchRows.to_array(it) for it in tensors]
+
+
+def _strided(gradient: Tensor) -> tuple[Matrix, int]:
+    """Its values and the stride of its rows. A slice, as from `cat` or `stack`, is not copied."""
+    (count, dim), (stride, step) = gradient.shape, gradient.stride()
+    if count and step == 1 and stride > dim and gradient.is_cpu and gradient.dtype is torch.float32:
+        return gradient.as_strided([(count - 1) * stride + dim], [1]).numpy(force=True), stride
+    return TorchRows.to_array(gradient), dim
 
 
 def _check_tables(tables: Mapping[str, ps.SparseTable]) -> None:
