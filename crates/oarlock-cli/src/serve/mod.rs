@@ -35,7 +35,7 @@ pub struct Options {
     #[arg(long, value_name = "HOST:PORT")]
     listen: Option<Listen>,
 
-    /// The folder for the log and checkpoints; without one, tables are in memory only
+    /// The folder for the log; without one, tables are in memory only
     #[arg(long, value_parser = crate::folder_parser())]
     dir: Option<PathBuf>,
 
