@@ -147,11 +147,9 @@ bench-busy: install
 	for it in 2 4 8; do .venv/bin/oarlock run -n $$it -- python bench/busy_cores.py $(BENCH) || exit; done
 bench-outages: root debian-packages install
 	.venv/bin/python bench/outages.py $(BENCH)
-bench-ps: install
-	.venv/bin/python bench/parameter_server.py $(BENCH)
 bench-bags: .venv/group-recipes
-bench-layers bench-bags: install
-	.venv/bin/python bench/embedding_$(@:bench-%=%).py $(BENCH)
+bench-ps bench-layers bench-bags: install
+	.venv/bin/python bench/$(if $(@:bench-ps=),embedding_$(@:bench-%=%),parameter_server).py $(BENCH)
 bench-gpu: $(if $(PREBUILT),,install)
 	$(GPU_PYTHON) -m oarlock run -n 2 -- $(if $(PREBUILT),$(PYTHON),python) bench/gpu.py
 
