@@ -45,7 +45,7 @@ impl Ends {
 impl Path {
     /// As [`between`](Self::between), for a connection that was dialed with the mark. If neither
     /// end sees it, something has replaced it.
-    pub(crate) fn of_marked(ours: Option<Ends>, theirs: Option<Ends>) -> Path {
+    pub fn of_marked(ours: Option<Ends>, theirs: Option<Ends>) -> Path {
         let marks = [ours, theirs].map(|ends| ends?.is_marked);
         if marks == [Some(false); 2] { Path::Proxied } else { Path::between(ours, theirs) }
     }

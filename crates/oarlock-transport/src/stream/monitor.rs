@@ -56,7 +56,7 @@ impl Monitor {
         match event {
             Event::Message(id, message) => {
                 if let StreamMessage::Heartbeat { client, ends } = message {
-                    let path = Path::between(Ends::of(id, sockets), ends);
+                    let path = Path::of_marked(Ends::of(id, sockets), ends);
                     self.watched.insert(id, Watched { client, path, beat_at: Instant::now() });
                     sockets.admit(id);
                 }
