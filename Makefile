@@ -16,8 +16,8 @@ CARGO_TEST := cargo test --workspace --locked
 TWO_RANKS := .venv/bin/oarlock run -n 2 -- .venv/bin/python
 GPU_PYTHON := $(if $(PREBUILT),PYTHONPATH="$(CURDIR)/python" $(PYTHON),.venv/bin/python)
 MANIFESTS := Cargo.toml fuzz/Cargo.toml examples/candle/Cargo.toml
-DEBIAN_PACKAGES := iproute2 nftables g++ qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
-    slurm-wlm openmpi-bin mpich dataset-fashion-mnist runsc openssl
+DEBIAN_PACKAGES := iproute2 nftables e2fsprogs g++ qemu-user gcc-aarch64-linux-gnu \
+    libc6-dev-arm64-cross slurm-wlm openmpi-bin mpich dataset-fashion-mnist runsc openssl
 OS_TESTS := $(patsubst %,tests/test_%.py, \
     admission failures joining operations process rendezvous_port resources reuse shared shrink)
 OS_INDEPENDENT := $(patsubst %,--ignore tests/%.py, \
@@ -124,7 +124,7 @@ fuzz: .cache/cargo-fuzz
 	    --sanitizer none $$it -- -max_total_time=$(FUZZ_SECONDS) -timeout=30 -malloc_limit_mb=32 \
 	    -rss_limit_mb=256 -max_len=1024 -len_control=0 -verbosity=0 -print_final_stats=1 || exit; done
 soak:
-	SEEDS=$(SEEDS) cargo test --release --locked -p oarlock-control --test simulation -- --nocapture
+	SEEDS=$(SEEDS) cargo test --release --locked -p oarlock-control -p oarlock-ps-proto --test simulation -- --nocapture
 chaos: root debian-packages install
 	PYTHONPATH=tests .venv/bin/python -m chaos $(CHAOS)
 

@@ -20,6 +20,22 @@ from harness.job import WAIT_LIMIT_S, environment, eventually, free_port
 OARLOCK = [sys.executable, "-m", "oarlock"]
 
 
+def folder_bytes(folder):
+    """The sizes of all files in a folder, which a server may be changing."""
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(os.path.join(parent, name))
+                sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
+
+
+def ulimit(option, size_bytes):
+    """A `prefix` that limits a server's memory: `-d` its data, and `-v` its addresses."""
+    return ["sh", "-c", f'ulimit {option} {size_bytes >> 10} && exec "$@"', "sh"]
+
+
 class Server:
     """One address and folder, and the process that serves them, once `start` has been called.
 

@@ -1,5 +1,7 @@
 """Tables whose right contents a test can tell at a glance."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from harness import here
@@ -24,6 +26,42 @@ def counted(table, keys=KEYS):
     values = np.unique(table.pull(keys, read_only=True))
     assert len(values) == 1, f"the rows differ: {values}"
     return values[0]
+
+
+def push_at_once(servers, client_count, size_bytes, rounds=1, meanwhile=None):
+    """Each client pushes to all rows of one table of this size, and every push must count.
+
+    `meanwhile` is called again and again until they are done.
+    """
+    keys = np.arange(size_bytes >> 10)
+    gradients = np.full((len(keys), 256), -1, np.float32)
+    tables = [counters(servers.connect(), dim=256) for _ in range(client_count)]
+
+    def push(table):
+        for _ in range(rounds):
+            table.push(keys, gradients)
+
+    with ThreadPoolExecutor(client_count) as threads:
+        runs = [threads.submit(push, table) for table in tables]
+        while meanwhile and not all(run.done() for run in runs):
+            meanwhile()
+        for run in runs:
+            run.result()
+    assert counted(tables[0], keys) == client_count * rounds
+
+
+def server_of(keys, server_count):
+    """Where each key's row lives, by the function in docs/formats.md."""
+    mixed = np.asarray(keys, np.uint64)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
+        mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
+    return np.array([it * server_count >> 64 for it in mixed.tolist()])
+
+
+def keys_on(server, server_count, count, start=1 << 20):
+    """Keys from `start` on, whose rows all live on one server."""
+    keys = np.arange(start, start + 2 * server_count * count + 1000, dtype=np.uint64)
+    return keys[server_of(keys, server_count) == server][:count]
 
 
 def declare_as(worker, address):

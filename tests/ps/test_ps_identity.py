@@ -98,18 +98,16 @@ def test_clients_that_race_agree_on_the_id_and_the_seed(connect, name):
 
 def test_a_table_that_only_the_first_server_dropped_is_not_mixed_with_a_new_one(servers, tmp_path):
     group = servers(2, tmp_path)
-    group.connect().sparse_table("t", 1)
+    group.connect().sparse_table("t", 1).pull(range(100))
     log = group[1].folder / "log"
     before = log.read_bytes()
-    group.connect().drop("t")
+    with group.connect() as client:
+        client.drop("t")
     group.kill()
     log.write_bytes(before)
+    log.with_name("synced").unlink()
     group.start()
-    client = group.connect()
-    with pytest.raises(oarlock.Mismatch, match="another table of this name"):
-        client.sparse_table("t", 1)
-    client.drop("t")
-    client.sparse_table("t", 1)
+    assert len(group.connect().sparse_table("t", 1)) == 0
 
 
 @pytest.mark.parametrize("kind", [ps.Normal, lambda **seed: ps.Uniform(0, 1, **seed)])

@@ -145,11 +145,36 @@ def test_they_are_listed_replaced_and_deleted(pair):
 
     counters(client, "later")
     for name, pushes in ("a", 4), ("b", 1):
-        assert client.load(name) == b""
+        assert client.load(name, others="drop") == b""
         assert counted(table) == table.steps == pushes
     assert client.tables() == ["counts"]
     pair.restart()
     assert counted(table) == 1
+
+
+def test_a_load_names_the_tables_that_it_lacks_unless_told_what_to_do(pair):
+    client = pair.connect()
+    tables = [counters(client, name) for name in ("a", "b")]
+    client.save("two")
+    tables.append(counters(client, "later"))
+    for options, expected in [
+        ({"others": "keep"}, [0, 0, 1]),
+        ({"tables": ["b"]}, [1, 0, 2]),
+        ({"tables": "a"}, [0, 1, 3]),
+    ]:
+        for table in tables:
+            count(table)
+        client.load("two", **options)
+        assert [counted(table) for table in tables] == expected
+    for options, words in [
+        ({}, '"later".* others='),
+        ({"tables": ["later"]}, 'no table named "later"'),
+        ({"others": "delete"}, "keep"),
+        ({"tables": ["a"], "others": "drop"}, "keeps the others"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            client.load("two", **options)
+    assert [counted(table) for table in tables] == expected
 
 
 def test_a_damaged_cut_or_missing_file_is_refused_by_name_and_nothing_changes(pair):
@@ -283,7 +308,7 @@ def test_what_takes_long_shows_progress(pair, capfd, task):
 
     def has_shown_progress():
         said.append(capfd.readouterr().err + server.stderr())
-        return re.search(rf"{task} .*(big|log).*: \d+% of [\d.]+ MiB", "".join(said))
+        return re.search(rf"{task} .*(big|server-0).*: \d+% of [\d.]+ MiB", "".join(said))
 
     def attempt():
         if task == "reading":

@@ -39,17 +39,25 @@ def test_calls_resume_after_a_restart_but_an_empty_replacement_is_an_error(serve
         group.connect()
 
 
-def test_a_server_that_comes_back_short_of_pushes_is_an_error(servers, tmp_path):
-    [server] = group = servers(1, tmp_path)
+@pytest.mark.parametrize("sync", ["always", "never", "3600"])
+def test_a_server_that_comes_back_short_of_pushes_gets_them_again_or_is_an_error(
+    servers, tmp_path, sync
+):
+    [server] = group = servers(1, tmp_path, options=["--sync", sync])
     table = counters(group.connect())
     count(table)
     backup = (server.folder / "log").read_bytes()
     count(table)
     server.kill()
     (server.folder / "log").write_bytes(backup)
+    (server.folder / "synced").unlink()
     server.start()
-    with pytest.raises(oarlock.Mismatch, match=server.address):
-        table.pull(KEYS)
+    # The client keeps a push only while the server has yet to sync it, and will.
+    if sync == "3600":
+        assert counted(table) == table.steps == 2
+    else:
+        with pytest.raises(oarlock.Mismatch, match=server.address):
+            table.pull(KEYS)
 
 
 @pytest.mark.parametrize("compact_after", ["1G", "1K"])
@@ -124,15 +132,15 @@ def test_kills_at_random_moments_lose_and_double_nothing(servers, tmp_path):
         try:
             for _ in range(KILLS):
                 server, moment = chance.choice(group), chance.random()
-                new_log = server.folder / "log.new"
+                new_shard = server.folder / "shard-00.new"
                 # Otherwise the last one to be killed is still starting, or accepting clients.
                 if moment < 0.7:
                     await_progress()
                 deadline = time.monotonic() + chance.uniform(0, 0.01 if moment < 0.7 else 0.08)
-                while time.monotonic() < deadline and not (moment < 0.3 and new_log.exists()):
+                while time.monotonic() < deadline and not (moment < 0.3 and new_shard.exists()):
                     time.sleep(0.0002)
                 server.kill()
-                amid_compaction += new_log.exists()
+                amid_compaction += new_shard.exists()
                 server.start(wait=False)
         finally:
             is_over.set()
@@ -146,21 +154,21 @@ def test_kills_at_random_moments_lose_and_double_nothing(servers, tmp_path):
     assert table.steps == sum(pusher.made for pusher in pushers)
     print(f"{table.steps} pushes, and {amid_compaction} of {KILLS} kills amid a compaction")
     assert amid_compaction > 0
-    assert all((it.folder / "log").stat().st_size < 16 << 20 for it in group)
+    assert all(sum(it.stat().st_size for it in each.folder.iterdir()) < 16 << 20 for each in group)
 
 
-def test_a_full_disk_refuses_pushes_and_loses_none(servers, tmp_path):
+def test_a_write_that_fails_refuses_its_push_and_loses_none(servers, tmp_path):
     limit = ["sh", "-c", 'ulimit -f 200 && exec "$@"', "sh"]
     # The limit is on shared memory too.
     [server] = group = servers(1, tmp_path, prefix=limit, OARLOCK_TRANSPORT="tcp")
-    table, accepted = counters(group.connect(), dim=32), 0
-    with pytest.raises(oarlock.Error, match="File too large"):
-        while accepted < 100:
-            count(table)
-            accepted += 1
-    with pytest.raises(oarlock.Error, match="File too large"):
+    table, accepted = counters(group.connect(), dim=32), 40
+    # Together they take more than a file may, so the log must go on in another.
+    for _ in range(accepted):
         count(table)
-    assert counted(table) == accepted > 0
+    for _ in range(2):
+        with pytest.raises(oarlock.Error, match="File too large"):
+            count(table, np.concatenate([KEYS, np.arange(1000, 3000, dtype=KEYS.dtype)]))
+    assert counted(table) == accepted
 
     server.prefix = []
     server.restart()
@@ -172,7 +180,8 @@ def test_a_full_disk_refuses_pushes_and_loses_none(servers, tmp_path):
 @pytest.fixture
 def written(servers, tmp_path):
     """A killed server, its log, and the log's length after 0, 1, 2, 3 and 4 pushes."""
-    [server] = group = servers(1, tmp_path)
+    # Or the client would send the lost pushes again.
+    [server] = group = servers(1, tmp_path, options=["--sync", "never"])
     table, log = counters(group.connect()), server.folder / "log"
     lengths = [log.stat().st_size]
     for _ in range(4):
@@ -190,6 +199,8 @@ def test_a_torn_tail_costs_only_the_push_that_it_held(written):
     tails = [whole[:cut] for cut in cuts] + [whole[:cut].ljust(end, b"\0") for cut in cuts[::5]]
     for torn in tails:
         log.write_bytes(torn)
+        # Only what was never synced can be torn.
+        log.with_name("synced").unlink()
         group.start()
         with group.connect() as client:
             table = client.table("counts")

@@ -207,7 +207,7 @@ def test_a_client_leaves_a_link_that_has_no_carrier(network, place):
         assert trainer.result() == 1
 
 
-def test_training_goes_on_while_a_save_waits_for_a_client_that_is_cut_off(network, place, tmp_path):
+def test_a_push_that_is_cut_off_from_a_server_holds_up_no_save(network, place, tmp_path):
     secret, keys = {"OARLOCK_SECRET": "known"}, np.arange(100)
     cut_off, saver, trainer = job = place([0, 1, 1], **secret)
     near, far = network.hosts[1], network.add_host()
@@ -219,12 +219,12 @@ def test_training_goes_on_while_a_save_waits_for_a_client_that_is_cut_off(networ
         far.block([network.hosts[0]], "drop")
         cut_off.start(lambda _: count(here.table, keys))
         eventually(lambda: len(far.connections()) == 2 * CONNECTIONS_PER_CLIENT)
-        saver.start(lambda _: here.client.save("whole"))
-        eventually(lambda: "a save waits" in saver.stderr())
         trainer.run(lambda _: count(here.table, keys))
+        saver.run(lambda _: here.client.save("whole"))
         network.heal()
-        cut_off.result(), saver.result()
-        assert saver.run(lambda _: [here.client.load("whole"), counted(here.table, keys)][-1]) == 2
+        cut_off.result()
+        assert trainer.run(lambda _: counted(here.table, keys)) == 2
+        assert saver.run(lambda _: [here.client.load("whole"), counted(here.table, keys)][-1]) == 1
 
 
 def test_a_server_that_stays_out_of_reach_is_named_at_the_timeout(network, place):
@@ -245,7 +245,7 @@ def test_by_default_it_listens_on_loopback_alone(network):
 
 @pytest.fixture
 def small_disk(tmp_path):
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2M", "tmpfs", tmp_path], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4M", "tmpfs", tmp_path], check=True)
     yield tmp_path
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
@@ -258,13 +258,17 @@ def test_a_full_disk_loses_nothing_and_the_server_continues_once_there_is_room(s
         count(table, keys)
         client.save("kept")
         with pytest.raises(OSError, match="No space"):
-            ballast.write_bytes(bytes(2 << 20))
+            ballast.write_bytes(bytes(4 << 20))
 
         accepted = 1
-        with pytest.raises(oarlock.Error, match="No space"):
+        with pytest.raises(oarlock.Error, match=r"is full|No space"):
             while accepted < 100:
                 count(table, keys)
                 accepted += 1
+        # The server has given up its reserve.
+        with pytest.raises(OSError, match="No space"), ballast.open("ab", buffering=0) as file:
+            while True:
+                file.write(bytes(4096))
         for call in client.save, client.load:
             with pytest.raises(oarlock.Error, match="No space"):
                 call("kept")

@@ -4,6 +4,8 @@ import copy
 import functools
 import os
 import pickle
+import re
+import urllib.request
 
 import numpy as np
 import pytest
@@ -13,11 +15,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, lr_scheduler
 from torch.testing import assert_close
-from torch_ranks import assert_equal, on_ranks
+from torch_ranks import assert_equal, on_ranks, run_ranks
 
 import oarlock.torch
 from harness import embeddings
 from harness.embeddings import COUNT, KEYS, RATE
+from harness.servers import Servers
 from oarlock import ps
 from oarlock.torch import EmbeddingBagCollection
 
@@ -270,6 +273,34 @@ def test_a_prefetch_is_taken_once_and_lasts_one_step(_, tables):
     assert_equal(collection(batch(0)), old[0])
     collection.step()
     assert total(collection(batch(2))) == 0
+
+
+def test_many_tables_take_as_many_requests_as_one():
+    def requests(server):
+        address = re.search(r"metrics are at (\S+/metrics)", server.stderr())[1]
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address) as page:
+            return int(re.search(rb"^oarlock_requests_total (\d+)", page.read(), re.MULTILINE)[1])
+
+    def count(call):
+        before = [requests(it) for it in servers]
+        result = call()
+        return result, [requests(it) - old for it, old in zip(servers, before, strict=True)]
+
+    def body(_):
+        client, pushes = servers.connect(), []
+        for size in 1, 26:
+            names = [f"{size}-{it}" for it in range(size)]
+            features = {it: client.sparse_table(it, 4, optimizer=ps.Sgd()) for it in names}
+            collection = EmbeddingBagCollection(features)
+            input = dict.fromkeys(names, (torch.arange(64), torch.arange(64)))
+            pooled, pulls = count(functools.partial(collection, input))
+            assert pulls == [1] * len(servers)
+            total(pooled).backward()
+            pushes.append(count(SGD(collection.parameters()).step)[1])
+        assert pushes == [[1] * len(servers)] * 2
+
+    with Servers(1, options=["--metrics", "127.0.0.1:0"]) as servers:
+        run_ranks(1, body, backend=None)
 
 
 @alone

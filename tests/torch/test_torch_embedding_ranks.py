@@ -119,6 +119,27 @@ def test_a_push_that_fails_on_one_rank_raises_on_all(rank, tables):
 
 
 @on_ranks(2)
+def test_a_step_that_failed_on_one_rank_is_repeated_with_each_share_once(rank, tables):
+    keys, start_steps = torch.arange(6), oarlock._layers.step.start_steps
+
+    def refuse(_):
+        raise oarlock.Error("the server is full")
+
+    for by_program in False, True:
+        table = tables.empty(f"repeated-{by_program}", rank=rank, mode=ps.Async())
+        layer = Embedding(table)
+        parallel, optimizer = DistributedDataParallel(layer), SGD(layer.parameters(), RATE)
+        step = layer.step if by_program else optimizer.step
+        parallel(keys).sum().backward()
+        oarlock._layers.step.start_steps = refuse if rank == 0 else start_steps
+        with pytest.raises(oarlock.Error):
+            step()
+        oarlock._layers.step.start_steps = start_steps
+        step()
+        assert torch.allclose(torch.from_numpy(table.pull(keys)), torch.tensor(-RATE))
+
+
+@on_ranks(2)
 def test_ddps_options_and_other_wrappings(rank, tables):
     class Hidden(Model):
         def forward(self, keys):

@@ -360,3 +360,22 @@ def test_the_scaler_works_under_another_default_type(_, tables):
     assert not layer.step(scaler)
     scaler.update()
     assert scaler.get_scale() == 512
+
+
+@pytest.mark.parametrize("by_program", [False, True])
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_a_step_that_timed_out_keeps_its_gradient_for_a_repeat(tables, by_program, is_repeated):
+    other = tables.empty(rank=1, mode=ps.Sync(2))
+    client = ps.connect(tables.addresses, worker=0, timeout=1)
+    layer = Embedding(client.table(other.name))
+    optimizer = torch.optim.SGD(layer.parameters(), RATE)
+    step = layer.step if by_program else optimizer.step
+    layer(torch.tensor([1])).sum().backward()
+    with pytest.raises(oarlock.Timeout, match="worker 1"):
+        step()
+    if not is_repeated:
+        layer(torch.tensor([2])).sum().backward()
+    late = other.push([], [], wait=False)
+    step()
+    late.wait()
+    assert (other.pull([1, 2])[:, 0] != 0).tolist() == [is_repeated, not is_repeated]

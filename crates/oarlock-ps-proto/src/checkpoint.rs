@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use oarlock_table::Header;
 use serde::{Deserialize, Serialize};
 
-use crate::state::SERVERS_MAX;
-
+/// The most servers that can share tables.
+pub const SERVERS_MAX: usize = 1024;
 pub const META_BYTES_MAX: usize = 64 << 20;
 const EXTENSION: &str = "safetensors";
 

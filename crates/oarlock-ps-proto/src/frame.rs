@@ -46,11 +46,31 @@ impl Sizes {
         payload: &mut Payload,
         mut fill: impl FnMut(&mut [u8]) -> io::Result<()>,
     ) -> io::Result<Vec<u8>> {
+        let head = self.read_head(&mut fill)?;
+        self.read_payload(payload, fill).map(|()| head)
+    }
+
+    pub fn read_head(
+        self,
+        mut fill: impl FnMut(&mut [u8]) -> io::Result<()>,
+    ) -> io::Result<Vec<u8>> {
         let mut head = Vec::new();
-        read_values(&mut head, self.check()?.head_bytes, &mut fill)?;
+        read_values(&mut head, self.check()?.head_bytes, &mut fill).map(|()| head)
+    }
+
+    pub fn read_payload(
+        self,
+        payload: &mut Payload,
+        mut fill: impl FnMut(&mut [u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
         read_values(&mut payload.words, self.words, &mut fill)?;
-        read_values(&mut payload.floats, self.floats, &mut fill)?;
-        Ok(head)
+        read_values(&mut payload.floats, self.floats, &mut fill)
+    }
+
+    /// Makes room for the whole payload at once, if it is known to be wanted.
+    pub fn reserve(self, Payload { words, floats }: &mut Payload) -> io::Result<()> {
+        words.try_reserve_exact((self.words as usize).saturating_sub(words.len()))?;
+        Ok(floats.try_reserve_exact((self.floats as usize).saturating_sub(floats.len()))?)
     }
 }
 

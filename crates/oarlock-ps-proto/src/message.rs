@@ -5,15 +5,17 @@
 //! `Done`. A pull's rows come before that, in frames with no head.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use oarlock_base::{Error, ErrorKind, Failure, Result, Transport, errors};
-use oarlock_table::{Definition, Header, Layout, Mode, Section, Table};
+use oarlock_base::{Error, ErrorKind, Failure, Result, Transport, errors, format};
+use oarlock_table::{Definition, Header, Layout, Section};
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{Contents, Part};
-use crate::dedup::EditId;
-use crate::state::{Edit, Membership, State};
+use crate::commit::{Apply, Decided, Followers, Outcome, Position, Proposal, TableSummary};
+use crate::edit::{Decision, EditRequest};
+use crate::record::Membership;
 
 /// Raised whenever a client and a server of two releases could not work together.
 pub const VERSION: u32 = 2;
@@ -35,24 +37,23 @@ pub struct Hello {
     pub server_ids: Vec<u64>,
     /// How long a request may wait for other clients.
     pub timeout: Duration,
+    /// It will send no edit with a lower number again.
+    pub first_open: u64,
+    /// The number of its last edit that was decided, if it still keeps that, and otherwise 0.
+    pub last_decided: u64,
 }
 
 impl Hello {
     /// Whether the client lists the servers over which the tables are spread.
-    pub fn is_member(&self, state: &State) -> bool {
-        !self.server_ids.is_empty() && self.server_ids == state.membership.server_ids
+    pub fn is_member(&self, membership: &Membership) -> bool {
+        !self.server_ids.is_empty() && self.server_ids == membership.server_ids
     }
 
     /// Refuses a client that would send its keys to the wrong servers.
-    pub fn check_member(&self, state: &State) -> Result<()> {
+    pub fn check_member(&self, membership: &Membership) -> Result<()> {
         let why = "its tables are now shared among other servers than this client lists. Connect \
                    again, with the list of the client that loaded a checkpoint";
-        if self.is_member(state) { Ok(()) } else { Err(errors::mismatch(why)) }
-    }
-
-    /// The table that the client knows by this name and layout.
-    pub fn table<'s>(&self, state: &'s State, name: &str, layout: &Layout) -> Result<&'s Table> {
-        self.check_member(state).and_then(|()| state.table_as(name, layout))
+        if self.is_member(membership) { Ok(()) } else { Err(errors::mismatch(why)) }
     }
 }
 
@@ -70,6 +71,12 @@ pub struct Welcome {
     pub membership: Membership,
     /// The number of the client's last edit that was applied.
     pub last_applied: u64,
+    /// Of the server's last decision.
+    pub seq: u64,
+    /// The number of the client's edit that is staged.
+    pub staged: Option<u64>,
+    /// A random number, drawn when the server started.
+    pub incarnation: u64,
     /// What it has of the request during which the client's last connection ended.
     pub kept: Option<Transferred>,
 }
@@ -88,12 +95,12 @@ pub enum Request {
     /// Asks for the `ServerInfo`.
     #[serde(rename = "Survey")]
     GetInfo,
-    /// Says which servers the client uses. With `may_assign`, a free server takes that list.
+    /// Says which servers the client uses. With `assign`, a free server takes that list, and goes on
+    /// from that sequence number.
     Join {
         #[serde(rename = "roster")]
         server_ids: Vec<u64>,
-        #[serde(rename = "enlists")]
-        may_assign: bool,
+        assign: Option<u64>,
     },
     /// Answers `Reply::Generation`.
     #[serde(rename = "Adopt")]
@@ -101,72 +108,144 @@ pub enum Request {
         #[serde(rename = "era")]
         generation: u64,
     },
+    /// Forces the log to disk, and asks for the `Position`.
+    Sync,
     /// The client will send nothing more, and no table should wait for it.
     Leave,
     /// Announces a long request, and gets no answer. That request's frame lacks the first `bytes` of
     /// its payload, which the server has kept. If it is a pull, the client has its first `rows`.
-    Resumable { transferred: Transferred, rows: usize },
+    Resumable {
+        transferred: Transferred,
+        rows: usize,
+    },
 
     /// Asks for the `Tables`.
     #[serde(rename = "List")]
     ListTables,
     /// Asks for the `TableStatus`.
-    Inspect { table: String },
-    /// Makes a table unless it exists. With keys and values, if dense. Asks for the `TableStatus`.
+    Inspect {
+        table: String,
+    },
+    /// Asks for the `TableStatus` if the table exists with this definition, and gives a worker its
+    /// slot. The answer is `Nothing` if there is no such table.
     Declare {
         table: String,
         definition: Definition,
-        /// For the first server, an id for the table if it is new. For the others, the first's id.
-        id: u64,
     },
-    /// With keys. Asks for the `TableSummary`.
-    Pull {
+    /// With each table's keys in turn. The answer is `Pulled`.
+    Pull(Vec<PullPiece>),
+    /// With keys. Asks which are `Found`.
+    Contains {
         table: String,
         layout: Layout,
-        #[serde(rename = "makes_rows")]
-        creates_rows: bool,
     },
-    /// With keys. Asks which are `Found`.
-    Contains { table: String, layout: Layout },
     /// Asks for a `Chunk`.
-    Scan { table: String, layout: Layout, cursor: u64 },
-    /// Asks for the `TableSummary`, if the table still exists afterwards.
-    Edit(EditRequest),
+    Scan {
+        table: String,
+        layout: Layout,
+        cursor: Cursor,
+    },
+
+    /// With the edit's payload. Asks for the `Position`. `leader` is that server's incarnation.
+    Stage {
+        edit: Option<Arc<EditRequest>>,
+        leader: u64,
+    },
+    /// The answer is `Decided`.
+    Decide {
+        proposal: Proposal,
+        followers: Followers,
+    },
+    /// Asks for the `Position` afterwards.
+    Apply(Apply),
+    /// Asks for the `Decisions`.
+    Decisions {
+        after: u64,
+    },
+    /// `Stage` and `Decide` at once, for a server that has no followers.
+    Edit {
+        edit: Option<Arc<EditRequest>>,
+        proposal: Proposal,
+    },
 
     /// Asks for the `Parts`.
     #[serde(rename = "Shelf")]
     ListParts,
-    /// Holds back edits for a save. The answer is `Paused`.
-    Pause,
-    /// Applies the edits up to the `cut`, writes a part, and resumes. With the bytes of `meta`.
-    Write { part: Part, cut: Vec<EditId>, meta_bytes: usize },
+    /// Asks how far this client's save has come. The answer is `Saving`, or `Nothing` once it is done.
+    AwaitSave {
+        id: u64,
+    },
+    /// Gives up a save, and waits until it has ended.
+    CancelSave {
+        id: u64,
+    },
     /// Deletes one save of a checkpoint, and perhaps all before it.
-    Delete { checkpoint: String, id: u64, and_earlier: bool },
+    Delete {
+        checkpoint: String,
+        id: u64,
+        and_earlier: bool,
+    },
     /// Asks for the `Contents`.
-    Describe { part: Part },
-    /// Begins to write the log that a load will install.
-    Stage { membership: Membership, tables: BTreeMap<String, Header> },
+    Describe {
+        part: Part,
+    },
+    /// Begins to write the segment of the log that a load will install.
+    BeginLoad {
+        membership: Membership,
+        tables: BTreeMap<String, Header>,
+        drops_others: bool,
+    },
     /// Reads a part's next chunk, and stages this server's rows of it. Asks for the `ChunkInfo`.
     #[serde(rename = "Feed")]
-    ReadChunk { part: Part },
+    ReadChunk {
+        part: Part,
+    },
     /// With this server's rows of a chunk that another has read.
     #[serde(rename = "Take")]
-    StageChunk { table: String, section: Section },
-    /// Switches to the staged log.
-    Install,
-    /// Gives up a save or a load.
-    Cancel,
+    StageChunk {
+        table: String,
+        section: Section,
+    },
+    /// Has the leader decide nothing until the load ends, so that all servers install it at one point.
+    Freeze,
+    /// Appends the segment to the log, and goes on from this sequence number.
+    Install {
+        seq: u64,
+    },
+    CancelLoad,
 }
 
+impl Request {
+    /// Whether its answer depends on all earlier edits.
+    pub fn is_read(&self) -> bool {
+        use Request::{Contains, Declare, Inspect, ListTables, Pull, Scan};
+        matches!(
+            self,
+            ListTables | Inspect { .. } | Declare { .. } | Pull(_) | Contains { .. } | Scan { .. }
+        )
+    }
+
+    /// The edit whose payload comes with it.
+    pub fn edit(&self) -> Option<&Arc<EditRequest>> {
+        match self {
+            Request::Stage { edit, .. } | Request::Edit { edit, .. } => edit.as_ref(),
+            _ => None,
+        }
+    }
+}
+
+/// A pull's part for one table.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct EditRequest {
+pub struct PullPiece {
     pub table: String,
     pub layout: Layout,
-    pub edit: Edit,
-    pub number: u64,
-    #[serde(rename = "era")]
-    pub generation: u64,
+    pub creates_rows: bool,
+    /// How many of the request's keys are its own.
+    pub keys: usize,
 }
+
+/// Where a scan goes on: a shard, and a place in it.
+pub type Cursor = (usize, u64);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
@@ -174,8 +253,12 @@ pub enum Reply {
     Done(Result<Answer, Failure>),
     /// The request is blocked, and waits for this.
     Waiting(String),
-    /// Of a save or a load.
+    /// Of a load.
     Progress { done_bytes: u64, total_bytes: u64 },
+    /// The log is on disk up to this sequence number. This belongs to no request.
+    Synced(u64),
+    /// A staged edit has waited long, and may have been decided. This belongs to no request.
+    Stalled,
     /// A checkpoint was loaded. This belongs to no request, and comes before any later `Done`.
     #[serde(rename = "Era")]
     Generation(u64),
@@ -191,28 +274,41 @@ pub enum Answer {
     Tables(Vec<String>),
     #[serde(rename = "Status")]
     TableStatus(TableStatus),
-    #[serde(rename = "Summary")]
-    TableSummary(TableSummary),
+    Pulled(Vec<TableSummary>),
+    Position(Position),
+    Decided(Decided),
+    Decisions(Vec<Arc<Decision>>),
     /// With a byte for each key, which is 1 if the key has a row.
     Found,
     /// With keys and values.
     #[serde(rename = "Piece")]
-    Chunk { next: Option<u64> },
+    Chunk {
+        next: Option<Cursor>,
+    },
     /// All checkpoint files in the server's folder.
     Parts(Vec<Part>),
-    #[serde(rename = "Reached")]
-    Paused {
-        #[serde(rename = "receipts")]
-        edit_ids: Vec<EditId>,
-        tables: Vec<String>,
-        #[serde(rename = "era")]
-        generation: u64,
+    Saving {
+        done_bytes: u64,
+        total_bytes: u64,
     },
     /// With the bytes of `meta`.
-    Contents { contents: Contents, rows_bytes: u64 },
+    Contents(Contents),
     /// With the rows that belong to other servers. `None` at the end of the part.
     #[serde(rename = "Fed")]
     ChunkInfo(Option<ChunkInfo>),
+}
+
+impl Answer {
+    pub fn summaries(&self) -> &[TableSummary] {
+        match self {
+            Answer::Pulled(summaries) | Answer::Decided(Decided { summaries, .. }) => summaries,
+            _ => &[],
+        }
+    }
+
+    pub fn is_refusal(&self) -> bool {
+        matches!(self, Answer::Decided(Decided { outcome: Outcome::Refused(_), .. }))
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -220,16 +316,19 @@ pub struct ServerInfo {
     #[serde(rename = "store")]
     pub server_id: u64,
     pub membership: Membership,
-    pub has_tables: bool,
+    pub tables: Vec<String>,
+    pub seq: u64,
     /// Another connected client that uses this server's list of servers.
     pub user: Option<String>,
     pub is_loading: bool,
+    /// For this client's load.
+    pub is_frozen: bool,
 }
 
 impl ServerInfo {
     /// Whether nothing depends on this server's list of servers.
     pub fn is_free(&self) -> bool {
-        !self.has_tables && self.user.is_none()
+        self.tables.is_empty() && self.user.is_none()
     }
 }
 
@@ -237,24 +336,8 @@ impl ServerInfo {
 pub struct TableStatus {
     pub header: Header,
     pub rows: u64,
-    pub is_new: bool,
     #[serde(rename = "era")]
     pub generation: u64,
-}
-
-/// What a client caches about a table.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct TableSummary {
-    pub mode: Mode,
-    pub id: u64,
-    #[serde(rename = "era")]
-    pub generation: u64,
-}
-
-impl TableSummary {
-    pub fn of(header: &Header, generation: u64) -> TableSummary {
-        TableSummary { mode: header.definition.mode, id: header.id, generation }
-    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -280,12 +363,39 @@ impl From<Error> for NotReady {
     }
 }
 
+impl NotReady {
+    /// A wait that has lasted for the `timeout` becomes an error.
+    pub fn at_most(self, waited: Duration, timeout: Duration) -> NotReady {
+        match self {
+            NotReady::Blocked(awaited, workers) if waited >= timeout => {
+                let limit = format::seconds(timeout);
+                let why = format!(
+                    "it waited {limit} for {awaited}. Raise OARLOCK_TIMEOUT to wait longer"
+                );
+                Error::new(ErrorKind::Timeout, workers, why).into()
+            }
+            other => other,
+        }
+    }
+}
+
 /// Blocks a request on something other than workers.
-pub(crate) fn blocked<T>(awaited: impl Into<String>) -> Poll<T> {
+pub fn blocked<T>(awaited: impl Into<String>) -> Poll<T> {
     Err(NotReady::Blocked(awaited.into(), Vec::new()))
 }
 
-/// A server forgets a save or a load with the connection. The client then begins it again.
+/// A server forgets a load with the connection, and a save when it restarts. The client then begins it again.
 pub fn connection_lost() -> Error {
     errors::new(ErrorKind::LinkFailed, "the connection was lost")
+}
+
+pub fn lost_changes() -> Error {
+    errors::mismatch(
+        "it has lost changes that it had acknowledged, as when its folder is an older copy, or after \
+         a loss of power under `--sync never`. Connect again and load a checkpoint",
+    )
+}
+
+pub fn unexpected() -> Error {
+    errors::new(ErrorKind::LinkFailed, "a server's answer does not fit the request")
 }

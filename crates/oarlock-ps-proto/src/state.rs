@@ -1,117 +1,27 @@
-//! All that a server must not lose, as a state machine with no I/O and no clock. A record that
-//! passes `check` goes to the log and then to `apply`, and a restart applies the log again.
+//! All that a server must not lose besides its rows, as a state machine with no I/O and no clock.
+//!
+//! A record that passes `check` goes to the log and then to `apply`, which returns what the shards
+//! must do. A restart applies the log again.
 
-use std::collections::BTreeMap;
-use std::io;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
+use oarlock_base::Result;
 use oarlock_base::errors::require;
-use oarlock_base::{Error, Result, errors};
-use oarlock_table::{Header, Layout, Mode, Payload, Section, Table, ThreadPool};
-use serde::{Deserialize, Serialize};
+use oarlock_table::{Arena, Header, Payload};
 
+use crate::checkpoint::SERVERS_MAX;
 use crate::dedup::{DedupTable, EditId};
+use crate::edit::{Decision, Edit, EditRequest, Piece, Rest, WorkerSlots};
 use crate::name;
+use crate::record::{Membership, Record};
+use crate::shard::{Buffer, Input, Op, check_layout, edit_header};
 
-/// The most servers that can share tables.
-pub const SERVERS_MAX: usize = 1024;
 pub const TABLES_MAX: usize = 4096;
 
-/// A change to the state. As JSON it is the head of a record of the log, so no spelling may change,
-/// here or in the types that it holds: see `docs/formats.md`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Record {
-    /// Begins a log, and ends a load.
-    Identity {
-        #[serde(rename = "store")]
-        server_id: u64,
-        membership: Membership,
-        #[serde(rename = "ledger")]
-        dedup: DedupTable,
-    },
-    #[serde(rename = "enlist")]
-    SetMembership(Membership),
-    /// With keys and their first values, for a dense table.
-    Define { table: String, header: Header },
-    /// With the edit's payload. `slots` has only those that changed.
-    Edit {
-        table: String,
-        edit: Edit,
-        #[serde(rename = "receipts")]
-        edit_ids: Vec<EditId>,
-        #[serde(rename = "seats")]
-        slots: WorkerSlots,
-    },
-    /// With the keys that a pull found no rows for.
-    #[serde(rename = "make")]
-    CreateRows { table: String },
-    /// With an exported chunk.
-    Restore { table: String, section: Section },
-    /// Sets these slots, and keeps the others.
-    #[serde(rename = "seat")]
-    SetSlots {
-        table: String,
-        #[serde(rename = "seats")]
-        slots: WorkerSlots,
-    },
-    /// A client has left, and will send nothing again.
-    #[serde(rename = "forget")]
-    ForgetClient { client: u64 },
-    /// Ends the log's *base*: the records that were synced before the file got its name. The base
-    /// can't be torn, and only the whole of it is a valid state.
-    Installed,
-    /// Ends the log of a server that stopped, so that damage to the record before is not taken for
-    /// a torn write.
-    Stop,
-}
-
-/// A change that a client sends to all servers under one number, and that each applies once.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Edit {
-    /// With keys and gradients.
-    Push,
-    /// A push with a scheduler's factor for the declared learning rate.
-    ScaledPush(f64),
-    /// With keys and values.
-    Assign,
-    /// With keys.
-    Remove,
-    SetLr(f64),
-    SetMode(Mode),
-    Drop,
-}
-
-impl Edit {
-    pub fn is_push(self) -> bool {
-        matches!(self, Edit::Push | Edit::ScaledPush(_))
-    }
-}
-
-/// Which servers share the tables.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Membership {
-    /// Their ids, in order. Empty until a client has joined.
-    #[serde(rename = "roster")]
-    pub server_ids: Vec<u64>,
-    /// The load generation: a random number that each load of a checkpoint replaces.
-    #[serde(rename = "era")]
-    pub generation: u64,
-}
-
-/// By worker.
-pub type WorkerSlots = BTreeMap<usize, WorkerSlot>;
-
-/// Which client is one of a table's workers, in the modes `Sync` and `Stale`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct WorkerSlot {
-    pub client: u64,
-    /// "host node1, pid 4711"
-    pub process: String,
-    /// Its pushes so far, in the mode `Stale`.
-    pub clock: u64,
-    pub has_left: bool,
-}
+/// Settled decisions are kept until this many have followed, for a client whose news of the
+/// followers is a moment old.
+const SETTLED_KEPT: u64 = 1024;
 
 #[derive(Default)]
 pub struct State {
@@ -119,24 +29,34 @@ pub struct State {
     pub server_id: u64,
     pub membership: Membership,
     pub dedup: DedupTable,
-    pub tables: BTreeMap<String, Table>,
+    pub tables: BTreeMap<String, Header>,
+    /// By client.
+    pub staged: BTreeMap<u64, Staged>,
+    /// Of the last decision.
+    pub seq: u64,
+    /// Of the last decision that is known to be on all servers' disks.
+    pub settled: u64,
+    /// Of the last decision that voided edits.
+    pub last_void: u64,
+    /// The latest, up to `seq`, and at least those that are not settled.
+    pub decisions: VecDeque<Arc<Decision>>,
     slots: BTreeMap<String, WorkerSlots>,
 }
 
-impl State {
-    pub fn table(&self, name: &str) -> Result<&Table> {
-        self.tables.get(name).ok_or_else(|| name::unknown("table", name, self.tables.keys()))
-    }
+/// An edit that waits for the leader's decision.
+#[derive(Clone)]
+pub struct Staged {
+    pub edit: Arc<EditRequest>,
+    pub payload: Buffer,
+    /// How many of its pieces have been applied.
+    pub done: usize,
+    /// Of its record in the log.
+    pub position: u64,
+}
 
-    /// The table that a client knows by this name and layout.
-    pub fn table_as(&self, name: &str, layout: &Layout) -> Result<&Table> {
-        let table = self.table(name)?;
-        match &table.header.definition.layout {
-            ours if ours == layout => Ok(table),
-            ours => Err(errors::mismatch(format!(
-                "a drop or a load has replaced the table by one that is {ours}. Open it again"
-            ))),
-        }
+impl State {
+    pub fn table(&self, name: &str) -> Result<&Header> {
+        self.tables.get(name).ok_or_else(|| name::unknown("table", name, self.tables.keys()))
     }
 
     pub fn slots(&self, table: &str) -> &WorkerSlots {
@@ -144,184 +64,288 @@ impl State {
         self.slots.get(table).unwrap_or(NONE)
     }
 
-    /// The memory that the rows take.
-    pub fn bytes(&self) -> u64 {
-        self.tables.values().map(Table::bytes).sum()
+    pub fn staged(&self, id: EditId) -> Option<&Staged> {
+        self.staged.get(&id.client).filter(|it| it.edit.number == id.number)
     }
 
-    /// What the rows take in a log or a checkpoint.
-    pub fn exported_bytes(&self) -> u64 {
-        let of = |table: &Table| Section::ALL.map(|it| table.section(it).exported_bytes());
-        self.tables.values().flat_map(of).sum()
+    /// Whether a client has left out a payload that was staged when it connected, and is no longer.
+    pub fn needs_payload(&self, client: u64, edit: &EditRequest, payload: &Payload) -> bool {
+        let id = EditId { client, number: edit.number };
+        payload.words.is_empty()
+            && edit.pieces.iter().any(|it| it.keys > 0)
+            && self.staged(id).is_none()
+            && self.dedup.outcome(id).is_none()
     }
 
-    /// The records that recreate this state, except for its rows.
+    /// Those that are still known of the decisions after this one.
+    pub fn decisions_after(&self, seq: u64) -> impl DoubleEndedIterator<Item = &Arc<Decision>> {
+        let count = self.seq.saturating_sub(seq).min(self.decisions.len() as u64);
+        self.decisions.range(self.decisions.len() - count as usize..)
+    }
+
+    /// Whether all decisions after this one are still known.
+    pub fn remembers(&self, seq: u64) -> bool {
+        self.seq.saturating_sub(seq) <= self.decisions.len() as u64
+    }
+
+    /// The records that recreate this state, except for the staged edits, if it is synced.
     pub fn metadata(&self) -> Vec<Record> {
-        let define = |(name, table): (&String, &Table)| Record::Define {
-            table: name.clone(),
-            header: table.header.clone(),
+        let State { server_id, seq, last_void, .. } = *self;
+        let (membership, dedup) = (self.membership.clone(), self.dedup.clone());
+        let settled = if membership.server_ids.len() > 1 { self.settled } else { seq };
+        let unsettled = self.decisions_after(settled).cloned().collect();
+        let define = |(table, header): (&String, &Header)| Record::Define {
+            table: table.clone(),
+            header: header.clone(),
         };
-        let slot = |(table, slots): (&String, &WorkerSlots)| Record::SetSlots {
+        let slots = |(table, slots): (&String, &WorkerSlots)| Record::SetSlots {
             table: table.clone(),
             slots: slots.clone(),
         };
-        let identity = self.identity(self.membership.clone());
-        let tables = self.tables.iter().map(define).chain(self.slots.iter().map(slot));
-        [identity].into_iter().chain(tables).collect()
+        let first = [
+            Record::Identity { server_id, membership, dedup },
+            Record::Sequence { seq, last_void, unsettled },
+        ];
+        let tables = self.tables.iter().map(define).chain(self.slots.iter().map(slots));
+        first.into_iter().chain(tables).collect()
     }
 
-    pub fn identity(&self, membership: Membership) -> Record {
-        Record::Identity { server_id: self.server_id, membership, dedup: self.dedup.clone() }
-    }
-
-    /// The state that a load begins with: this server's identity, and the checkpoint's empty tables.
-    pub fn for_load(
-        &self,
-        membership: Membership,
-        tables: BTreeMap<String, Header>,
-    ) -> Result<State> {
-        let define = |(table, mut header): (String, Header)| {
-            // The mode describes the job that loads, not the one that saved.
-            let existing = self.tables.get(&table).map(|it| it.header.definition.mode);
-            header.definition.mode = existing.unwrap_or(header.definition.mode);
-            Record::Define { table, header }
-        };
-        let (mut state, pool) = (State::default(), ThreadPool::default());
-        let identity = self.identity(membership);
-        for record in [identity].into_iter().chain(tables.into_iter().map(define)) {
-            state.check(&record, Payload::EMPTY)?;
-            state.apply(record, Payload::EMPTY, &pool).map_err(errors::could_not("find memory"))?;
+    /// Refuses a piece of an edit that the tables, as they are, can't take.
+    pub fn check_piece(&self, Piece { table, layout, edit, .. }: &Piece) -> Result<()> {
+        if edit.needs_table() {
+            check_layout(self.table(table)?, layout)?;
         }
-        Ok(state)
+        self.check_edit(table, edit)
     }
 
     /// Refuses a record that could not be applied.
     pub fn check(&self, record: &Record, payload: &Payload) -> Result<()> {
         // The words and the floats that come with each key.
         let widths = match record {
+            Record::Stage { edit, .. } => return edit.check(payload),
+            Record::Decide(decision) => {
+                let is_next = self.seq.checked_add(1) == Some(decision.seq);
+                require(is_next, || format!("decision {} follows {}", decision.seq, self.seq))?;
+                (0, 0)
+            }
             Record::Identity { membership, .. } | Record::SetMembership(membership) => {
                 require(membership.server_ids.len() <= SERVERS_MAX, || "too many servers".into())?;
                 (0, 0)
             }
+            Record::Sequence { seq, unsettled, .. } => {
+                let is_in_place =
+                    |(back, it): (u64, &Arc<Decision>)| seq.checked_sub(back) == Some(it.seq);
+                let are_in_place = (0..).zip(unsettled.iter().rev()).all(is_in_place);
+                require(are_in_place, || "its decisions are out of order".into())?;
+                (0, 0)
+            }
+            Record::Load { tables, drops_others } => {
+                let kept =
+                    self.tables.keys().filter(|it| !drops_others && !tables.contains_key(*it));
+                check_count(tables.len() + kept.count())?;
+                for (table, header) in tables {
+                    name::check("table", table).and_then(|()| header.check())?;
+                }
+                (0, 0)
+            }
             Record::Define { table, header } => {
-                name::check("table", table)?;
-                header.check()?;
+                self.check_edit(table, &Edit::Define(header.clone().into()))?;
                 require(!self.tables.contains_key(table), || format!("{table:?} exists"))?;
-                require(self.tables.len() < TABLES_MAX, || {
-                    format!("a server holds at most {TABLES_MAX} tables: drop some")
-                })?;
                 (1, header.definition.dim())
             }
             Record::Edit { edit: Edit::Drop, .. } => (0, 0),
-            Record::Edit { table, edit, .. } => check_edit(self.table(table)?, *edit)?,
+            Record::Edit { table, edit, .. } => {
+                require(edit.needs_table(), || "it is no edit of version 2".into())?;
+                let dim = self.table(table)?.definition.dim();
+                self.check_edit(table, edit)?;
+                (1, if edit.has_rows() { dim } else { 0 })
+            }
             Record::CreateRows { table } => self.table(table).map(|_| (1, 0))?,
             Record::Restore { table, section } => {
-                let (dim, state_width) = self.table(table)?.section(*section).widths();
+                let (dim, state_width) = self.table(table)?.widths(*section);
                 (2, dim + state_width)
             }
-            Record::SetSlots { table, .. } => self.table(table).map(|_| (0, 0))?,
-            Record::ForgetClient { .. } | Record::Installed | Record::Stop => (0, 0),
+            Record::SetSlots { table, .. } | Record::Evict { table, .. } => {
+                self.table(table).map(|_| (0, 0))?
+            }
+            Record::Discard(_) | Record::ForgetClient { .. } | Record::Installed | Record::Stop => {
+                (0, 0)
+            }
         };
         check_payload(payload, widths)
     }
 
-    /// The memory that a checked record would add. Unless `is_exact`, a quick upper bound.
-    pub fn bytes_for(&self, record: &Record, payload: &Payload, is_exact: bool) -> u64 {
-        let (table, is_push) = match record {
-            Record::Define { header, .. } => {
-                return header.bytes_for(Section::Rows, payload.words.len());
-            }
-            Record::Edit { table, edit, .. } if edit.is_push() => (&self.tables[table], true),
-            Record::Edit { table, edit: Edit::Assign, .. } | Record::CreateRows { table } => {
-                (&self.tables[table], false)
-            }
-            _ => return 0,
-        };
-        let at_most = |section| table.header.bytes_for(section, payload.words.len());
-        match is_exact {
-            true => table.bytes_for_keys(&payload.words, is_push),
-            false => Section::ALL.map(at_most).iter().sum(),
-        }
-    }
-
-    /// Fails only if the system has no memory, and may then have applied a part.
-    pub fn apply(
-        &mut self,
-        record: Record,
-        payload: &Payload,
-        pool: &ThreadPool,
-    ) -> io::Result<()> {
-        let Payload { words: keys, floats } = payload;
+    /// `position` is the record's in the log.
+    pub fn apply(&mut self, record: Record, payload: &Buffer, position: u64) -> Vec<Op> {
+        let (mut ops, keys) = (Vec::new(), payload.words.len());
+        let whole = || Input::whole(payload, keys);
         match record {
+            Record::Stage { client, edit } => {
+                let done =
+                    self.staged(EditId { client, number: edit.number }).map_or(0, |it| it.done);
+                let payload = Arc::clone(payload);
+                self.staged.insert(client, Staged { edit, payload, done, position });
+            }
+            Record::Decide(decision) => self.decide(decision, &mut ops),
+            Record::Discard(id) => self.discard(id),
+            Record::CreateRows { table } => ops.push(Op::CreateRows { table, input: whole() }),
+            Record::Evict { table, before } => ops.push(Op::Evict { table, before }),
+            Record::SetSlots { table, slots } => self.set_slots(&table, slots),
+            Record::ForgetClient { client } => self.dedup.forget(client),
+            Record::SetMembership(membership) => {
+                if membership.server_ids != self.membership.server_ids {
+                    self.staged.clear();
+                }
+                self.membership = membership;
+            }
+            Record::Sequence { seq, last_void, unsettled } => {
+                let settled = seq.saturating_sub(unsettled.len() as u64);
+                (self.seq, self.settled, self.last_void) = (seq, settled, last_void);
+                self.decisions = unsettled.into();
+            }
+            Record::Load { tables, drops_others } => self.load(tables, drops_others, &mut ops),
+            Record::Restore { table, section } => {
+                ops.push(Op::Restore { table, section, input: Input::whole(payload, keys / 2) })
+            }
             Record::Identity { server_id, membership, dedup } => {
                 (self.server_id, self.membership, self.dedup) = (server_id, membership, dedup)
             }
-            Record::SetMembership(membership) => self.membership = membership,
             Record::Define { table, header } => {
-                let table = self.tables.entry(table).or_insert(Table::new(header)?);
-                table.assign(keys, floats, pool)?
+                self.edit(&table, &Edit::Define(header.into()), vec![whole()], &mut ops)
             }
             Record::Edit { table, edit, edit_ids, slots } => {
-                edit_ids.into_iter().for_each(|id| self.dedup.insert(id));
-                let Some(it) = self.tables.get_mut(&table) else { return Ok(()) };
-                match edit {
-                    Edit::Push => it.push(payload, 1.0, pool)?,
-                    Edit::ScaledPush(factor) => it.push(payload, factor, pool)?,
-                    Edit::Assign => it.assign(keys, floats, pool)?,
-                    Edit::Remove => it.remove(keys),
-                    Edit::SetLr(lr) => (it.header.lr, it.header.is_lr_set) = (lr, true),
-                    Edit::SetMode(mode) if mode == it.header.definition.mode => {}
-                    Edit::SetMode(mode) => {
-                        it.header.definition.mode = mode;
-                        self.slots.remove(&table);
-                    }
-                    Edit::Drop => _ = (self.tables.remove(&table), self.slots.remove(&table)),
-                }
-                self.set_slots(table, slots);
+                edit_ids.into_iter().for_each(|id| self.dedup.insert(id, true, true));
+                self.edit(&table, &edit, vec![whole()], &mut ops);
+                self.set_slots(&table, slots);
             }
-            Record::CreateRows { table } => _ = self.checked(&table).create_rows(keys, pool)?,
-            Record::Restore { table, section } => {
-                self.checked(&table).import(section, payload, pool)?
-            }
-            Record::SetSlots { table, slots } => self.set_slots(table, slots),
-            Record::ForgetClient { client } => self.dedup.forget(client),
             Record::Installed | Record::Stop => {}
         }
-        Ok(())
+        ops
+    }
+
+    /// It never fails, since the other servers apply it too. What is missing here is left out.
+    fn decide(&mut self, decision: Arc<Decision>, ops: &mut Vec<Op>) {
+        let pieces = |id, first| self.staged(id).map(|it| inputs_of(it).into_iter().skip(first));
+        let mut sources = Vec::from_iter(decision.sources.iter().map(|it| pieces(it.id, it.first)));
+        for (table, edit) in &decision.changes {
+            let header = match edit {
+                Edit::Define(header) => Some(&**header),
+                _ => self.tables.get(table),
+            };
+            let width = header.filter(|_| edit.has_rows()).map_or(0, |it| it.definition.dim());
+            let next = sources.iter_mut().map(|it| it.as_mut().and_then(Iterator::next));
+            let inputs =
+                next.filter_map(|it| it.filter(|it| it.0 == width)).map(|it| it.1).collect();
+            if self.check_edit(table, edit).is_ok() {
+                self.edit(table, edit, inputs, ops);
+            }
+        }
+        let is_work = decision.changes.iter().any(|it| it.1.needs_table() || it.1 == Edit::Drop);
+        for source in &decision.sources {
+            let done = source.first.saturating_add(decision.changes.len());
+            match source.then {
+                Rest::Done => self.dedup.insert(source.id, true, is_work),
+                Rest::Refused => self.dedup.insert_part(source.id, done),
+                Rest::Waits => {}
+            }
+            if source.then != Rest::Waits {
+                self.discard(source.id);
+            } else if self.staged(source.id).is_some() {
+                self.staged.entry(source.id.client).and_modify(|it| it.done = done);
+            }
+        }
+        decision.slots.iter().for_each(|(table, slots)| self.set_slots(table, slots.clone()));
+        for &id in &decision.voided {
+            self.discard(id);
+            self.last_void = decision.seq;
+        }
+        (self.seq, self.settled) = (decision.seq, self.settled.max(decision.settled.min(self.seq)));
+        self.decisions.push_back(decision);
+        let kept = (self.seq - self.settled).max(SETTLED_KEPT);
+        self.decisions.drain(..self.decisions.len().saturating_sub(kept as usize));
+    }
+
+    fn edit(&mut self, name: &str, edit: &Edit, inputs: Vec<Input>, ops: &mut Vec<Op>) {
+        let table = name.to_string();
+        match (edit, self.tables.get_mut(name)) {
+            (Edit::Save { .. }, _) => {}
+            (Edit::Define(header), None) => {
+                self.tables.insert(table.clone(), *header.clone());
+                let (header, arena) = (*header.clone(), Arena::default());
+                ops.push(Op::Define { table: table.clone(), header, arena });
+                return ops.push(Op::Edit { table, edit: Edit::Assign, inputs });
+            }
+            (Edit::Define(_), Some(_)) | (_, None) => return,
+            (Edit::Drop, _) => _ = (self.tables.remove(name), self.slots.remove(name)),
+            (_, Some(header)) => {
+                if matches!(edit, Edit::SetMode(mode) if *mode != header.definition.mode) {
+                    self.slots.remove(name);
+                }
+                edit_header(header, edit);
+            }
+        }
+        ops.push(Op::Edit { table, edit: edit.clone(), inputs });
+    }
+
+    fn load(
+        &mut self,
+        mut tables: BTreeMap<String, Header>,
+        drops_others: bool,
+        ops: &mut Vec<Op>,
+    ) {
+        for (name, existing) in Vec::from_iter(self.tables.clone()) {
+            let loaded = tables.get_mut(&name);
+            if loaded.is_some() || drops_others {
+                self.edit(&name, &Edit::Drop, Vec::new(), ops);
+            }
+            // The mode describes the job that loads, not the one that saved.
+            loaded.into_iter().for_each(|it| it.definition.mode = existing.definition.mode);
+        }
+        for (name, header) in tables {
+            self.edit(&name, &Edit::Define(header.into()), Vec::new(), ops);
+        }
+    }
+
+    fn check_edit(&self, name: &str, edit: &Edit) -> Result<()> {
+        let table = self.tables.get(name);
+        if matches!(edit, Edit::Define(_)) && table.is_none() {
+            check_count(self.tables.len() + 1)?;
+        }
+        edit.check(name, table)
+    }
+
+    pub fn discard(&mut self, id: EditId) {
+        if self.staged(id).is_some() {
+            self.staged.remove(&id.client);
+        }
     }
 
     /// Once all workers have left, the table waits for all of the next job's.
-    fn set_slots(&mut self, table: String, changed: WorkerSlots) {
-        let workers = self.tables.get(&table).and_then(|it| it.header.definition.mode.workers());
+    fn set_slots(&mut self, table: &str, changed: WorkerSlots) {
+        let workers = self.tables.get(table).and_then(|it| it.definition.mode.workers());
         let Some(workers) = workers.filter(|_| !changed.is_empty()) else { return };
-        let slots = self.slots.entry(table).or_default();
+        let slots = self.slots.entry(table.into()).or_default();
         slots.extend(changed.into_iter().filter(|(worker, _)| *worker < workers));
         if slots.len() == workers && slots.values().all(|slot| slot.has_left) {
             slots.clear();
         }
     }
-
-    fn checked(&mut self, table: &str) -> &mut Table {
-        self.tables.get_mut(table).expect("the record was checked")
-    }
 }
 
-/// Returns the words and the floats that come with each key.
-pub(crate) fn check_edit(table: &Table, edit: Edit) -> Result<(usize, usize)> {
-    let optimizer = || {
-        let why = "the table has no optimizer: declare it with one, or use assign";
-        table.header.definition.optimizer.ok_or_else(|| Error::argument(why))
+/// Each piece's floats for a key, and its input.
+fn inputs_of(Staged { edit, payload, .. }: &Staged) -> Vec<(usize, Input)> {
+    let (mut keys, mut floats) = (0..0, 0..0);
+    let input = |piece: &Piece| {
+        keys = keys.end..keys.end + piece.keys;
+        floats = floats.end..floats.end + piece.keys * piece.width();
+        (piece.width(), Input::new(payload, keys.clone(), floats.clone()))
     };
-    Ok(match edit {
-        Edit::Push => optimizer().map(|_| (1, table.dim()))?,
-        Edit::ScaledPush(factor) => {
-            optimizer()?.check_lr_factor(factor).map(|()| (1, table.dim()))?
-        }
-        Edit::Assign => (1, table.dim()),
-        Edit::Remove => (1, 0),
-        Edit::SetLr(lr) => optimizer()?.check_lr(lr).map(|()| (0, 0))?,
-        Edit::SetMode(mode) => mode.check().map(|()| (0, 0))?,
-        Edit::Drop => (0, 0),
+    edit.pieces.iter().map(input).collect()
+}
+
+fn check_count(tables: usize) -> Result<()> {
+    require(tables <= TABLES_MAX, || {
+        format!("a server holds at most {TABLES_MAX} tables: drop some")
     })
 }
 

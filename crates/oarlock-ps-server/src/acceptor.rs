@@ -14,7 +14,7 @@ use oarlock_transport::{
     Credentials, Event, Fabric, Monitor, Reactor, Sign, Stream, StreamMessage, UpgradeOptions,
 };
 
-use crate::liveness::Report;
+use crate::background::liveness::Report;
 use crate::session;
 use crate::store::Store;
 

@@ -9,6 +9,7 @@ use std::{fs, io, process, thread};
 
 use oarlock_base::{Result, errors};
 use oarlock_sys::machine;
+use oarlock_table::SHARDS;
 
 /// A server that was killed holds its lock until the system has freed its memory.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -48,16 +49,58 @@ impl DataDir {
         let holder = format!("host {}, pid {}", machine::hostname(), process::id());
         let _ = lock.set_len(0).and_then(|()| lock.write_all(holder.as_bytes()));
         let dir = DataDir { path: path.into(), _lock: lock };
-        let _ = fs::remove_file(dir.new_log());
+        dir.new_shards().into_iter().chain([dir.new_log()]).for_each(|it| _ = fs::remove_file(it));
         Ok(dir)
     }
 
-    pub fn log(&self) -> PathBuf {
-        self.path.join("log")
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn segment(&self, number: u64) -> PathBuf {
+        self.path.join(if number == 0 { "log".into() } else { format!("log-{number:010}") })
+    }
+
+    /// The numbers of the segments after the first, in order.
+    pub fn segments(&self) -> io::Result<Vec<u64>> {
+        let mut numbers = Vec::new();
+        for entry in fs::read_dir(&self.path)? {
+            let path = entry?.path();
+            let number =
+                path.file_name().and_then(|it| it.to_str()?.strip_prefix("log-")?.parse().ok());
+            numbers.extend(number.filter(|&it| it < 1 << 62 && self.segment(it) == path));
+        }
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+
+    pub fn shards(&self) -> [PathBuf; SHARDS] {
+        std::array::from_fn(|index| self.path.join(format!("shard-{index:02}")))
     }
 
     pub fn new_log(&self) -> PathBuf {
         self.path.join("log.new")
+    }
+
+    pub fn new_shards(&self) -> [PathBuf; SHARDS] {
+        self.shards().map(|path| path.with_extension("new"))
+    }
+
+    pub fn reserve(&self) -> PathBuf {
+        self.path.join("reserve")
+    }
+
+    /// A position up to which the log has been on disk. No power loss explains a gap before it.
+    pub fn synced(&self) -> u64 {
+        let bytes = fs::read(self.path.join("synced")).unwrap_or_default();
+        bytes.try_into().map_or(0, u64::from_le_bytes)
+    }
+
+    /// It is not synced itself, and a failure is ignored, since an older position is true as well.
+    pub fn note_synced(&self, position: u64) {
+        let file =
+            File::options().write(true).create(true).truncate(false).open(self.path.join("synced"));
+        let _ = file.and_then(|mut file| file.write_all(&position.to_le_bytes()));
     }
 
     pub fn sync(&self) -> io::Result<()> {

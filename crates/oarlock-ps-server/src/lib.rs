@@ -1,25 +1,33 @@
 //! Internal to oarlock: the parameter server that `oarlock serve` runs.
 //!
-//! Each client has a thread, its *session*. Sessions read the tables concurrently. A change takes
-//! the write lock, goes to the log, and is then applied by a thread pool. When a request may go
-//! ahead is decided by `oarlock_ps_proto::rules`.
+//! Each client has a thread, its *session*. A change goes to the `journal` under the log's lock,
+//! and is then applied to the `shards` under theirs. When a request may go ahead is decided by
+//! `oarlock_ps_proto::rules`, and by `admission`.
 
 #![forbid(unsafe_code)]
 
 mod acceptor;
+mod admission;
+mod background;
 mod checkpoint;
 mod checkpoint_place;
 mod data_dir;
+mod disk;
+mod eviction;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod journal;
 mod kept;
-mod liveness;
 mod log;
-mod maintenance;
+mod memory;
 mod metrics;
 mod options;
+mod save;
 mod server;
 mod session;
+mod shards;
+mod signal;
+mod snapshot;
 mod store;
 
 pub use checkpoint_place::CheckpointPlace;

@@ -28,11 +28,11 @@ pub struct Options {
     /// By default, `checkpoints` in `dir`.
     pub checkpoints: Option<CheckpointPlace>,
     pub sync: SyncPolicy,
-    /// The bytes that rows may take.
+    /// The bytes that rows and requests may take. By default, what the system allows.
     pub memory_limit: Option<u64>,
     /// The threads that share a large pull or change. By default, one for each core.
     pub threads: Option<usize>,
-    /// The log is compacted once it is longer than this, and than twice the tables.
+    /// The folder may take this much, or four times the tables if that is more.
     pub compact_after_bytes: u64,
     /// In place of `OARLOCK_ENCRYPT`.
     pub encrypt: Option<bool>,

@@ -9,10 +9,11 @@ use oarlock_base::{Error, Result, errors};
 use oarlock_table::Section;
 
 use crate::acceptor::Acceptor;
+use crate::background::{compaction, liveness, saves, syncing};
 use crate::data_dir::DataDir;
-use crate::options::{Options, SyncPolicy};
+use crate::metrics;
+use crate::options::Options;
 use crate::store::Store;
-use crate::{liveness, maintenance, metrics};
 
 /// A server that runs on threads of its own until it is stopped or dropped.
 pub struct Server {
@@ -32,16 +33,17 @@ impl Server {
         let dir = options.dir.as_deref().map(DataDir::take).transpose()?;
         let acceptor = Acceptor::open(options.listen, &settings)?;
         let store = Arc::new(Store::open(options, settings, dir)?);
+        let (save_sender, saves) = mpsc::channel();
+        store.writer().journal.save_sender = Some(save_sender);
+        store.dir.iter().for_each(|dir| _ = compaction::measure(&store, dir));
         let mut server = Server { store, address: acceptor.address, threads: Vec::new() };
         let (sender, reports) = mpsc::channel();
         server.spawn("oarlock-accept", move |store| acceptor.serve(store, &sender))?;
         server.spawn("oarlock-liveness", move |store| liveness::apply_reports(store, &reports))?;
+        server.spawn("oarlock-saves", move |store| saves::write_all(store, saves))?;
         if server.store.dir.is_some() {
-            server.spawn("oarlock-uncache", maintenance::uncache_logs)?;
-            server.spawn("oarlock-compact", maintenance::compact_when_due)?;
-        }
-        if let SyncPolicy::Every(period) = server.store.options.sync {
-            server.spawn("oarlock-sync", move |store| maintenance::sync_every(store, period))?;
+            server.spawn("oarlock-sync", syncing::sync_when_due)?;
+            server.spawn("oarlock-compact", compaction::compact_when_due)?;
         }
         Ok(server)
     }
@@ -53,11 +55,14 @@ impl Server {
 
     /// "2 tables, 1200 rows"
     pub fn summary(&self) -> String {
-        let state = self.store.read();
-        let rows = state.tables.values().map(|table| table.section(Section::Rows).len()).sum();
+        let tables = Vec::from_iter(self.store.writer().journal.state.tables.keys().cloned());
+        let rows_of = |name: &String| {
+            self.store.shards.sum(name, |_, it| it.section(Section::Rows).len() as u64)
+        };
+        let rows = tables.iter().map(rows_of).sum::<u64>() as usize;
         let count =
             |count: usize, what| format!("{count} {what}{}", if count == 1 { "" } else { "s" });
-        format!("{}, {}", count(state.tables.len(), "table"), count(rows, "row"))
+        format!("{}, {}", count(tables.len(), "table"), count(rows, "row"))
     }
 
     /// The error that has stopped it, if any.
@@ -86,6 +91,8 @@ impl Server {
 
     fn join(&mut self) {
         self.store.stop();
+        self.store.writer().journal.save_sender = None;
+        self.store.compaction_due.raise();
         self.threads.drain(..).for_each(|thread| _ = thread.join());
     }
 }

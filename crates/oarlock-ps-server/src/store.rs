@@ -1,45 +1,57 @@
-//! What a server's threads share, and `commit`, through which every change goes.
+//! What a server's threads share.
+//!
+//! Locks are taken in this order: `syncing`, `writer`, `membership`, a shard's.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::panic::AssertUnwindSafe;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{
+    Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuard,
+    RwLockWriteGuard,
+};
 use std::time::{Duration, Instant};
 use std::{io, panic, thread};
 
-use oarlock_base::log::warn;
-use oarlock_base::progress::{Progress, size};
 use oarlock_base::settings::Settings;
-use oarlock_base::{Error, Result, errors, lock};
-use oarlock_ps_proto::rules::{Coordinator, SILENCE_MAX};
-use oarlock_ps_proto::{Record, State};
-use oarlock_table::{Payload, ThreadPool};
+use oarlock_base::{Error, Result, errors, lock, random_id};
+use oarlock_ps_proto::rules::{Coordinator, Journal as _, SILENCE_MAX};
+use oarlock_ps_proto::{Membership, Record, State};
+use oarlock_table::ThreadPool;
 use oarlock_transport::Ending;
 
 use crate::checkpoint::Checkpoints;
 use crate::data_dir::DataDir;
+use crate::disk::Disk;
+use crate::journal::{Journal, Stored};
 use crate::kept::KeptRequests;
-use crate::log::replay::{self, OnProgress};
-use crate::log::{self, Log, NewLog};
+use crate::log::replay::{self, Recovered};
+use crate::memory::Memory;
 use crate::options::{Options, SyncPolicy};
+use crate::shards::Shards;
+use crate::signal::Signal;
 
 pub(crate) struct Store {
     pub(crate) options: Options,
     pub(crate) settings: Settings,
     pub(crate) dir: Option<DataDir>,
+    pub(crate) shards: Arc<Shards>,
+    pub(crate) memory: Arc<Memory>,
     pub(crate) counters: Counters,
     /// A copy of the state's load generation, to be read with no lock.
     pub(crate) generation: AtomicU64,
-    pub(crate) pool: ThreadPool,
-    /// Held while the log is synced in the background.
-    pub(crate) syncing: Mutex<()>,
+    /// How often a staged edit has been seen to wait long, or to lose its client.
+    pub(crate) stalls: AtomicU64,
+    pub(crate) compaction_due: Signal,
     checkpoints: Option<Checkpoints>,
-    /// Only the holder of `writer` writes it.
-    state: RwLock<State>,
+    /// A copy of the state's. Readers of rows hold it, so that they see no load half done.
+    membership: RwLock<Membership>,
     writer: Mutex<WriteState>,
-    writer_changed: Condvar,
+    writer_changed: Arc<Condvar>,
+    /// Held while the log is synced. Those that wait for it then share the next sync.
+    syncing: Mutex<()>,
+    synced_position: AtomicU64,
+    synced_seq: Arc<AtomicU64>,
     is_stopping: AtomicBool,
     fault: OnceLock<Error>,
 }
@@ -51,19 +63,16 @@ pub(crate) struct Counters {
     pub(crate) pulled_rows: AtomicU64,
     pub(crate) pushed_rows: AtomicU64,
     pub(crate) compactions: AtomicU64,
+    pub(crate) early_evictions: AtomicU64,
 }
 
-/// What the write lock guards. That lock gives all changes their order.
+/// What the log's lock guards. That lock gives all changes their order.
 pub(crate) struct WriteState {
     pub(crate) rules: Coordinator,
+    pub(crate) journal: Journal,
     /// By client.
     pub(crate) sessions: HashMap<u64, Arc<SessionFlags>>,
     pub(crate) kept: KeptRequests,
-    pub(crate) log: Option<Log>,
-    /// The log that a compaction is writing. Every record also goes there.
-    pub(crate) compaction: Option<NewLog>,
-    /// The failed write that ended the compaction, for its thread to report.
-    pub(crate) compaction_error: Option<io::Error>,
 }
 
 #[derive(Default)]
@@ -78,40 +87,66 @@ pub(crate) type WriteGuard<'a> = MutexGuard<'a, WriteState>;
 
 impl Store {
     pub fn open(options: Options, settings: Settings, dir: Option<DataDir>) -> Result<Store> {
+        let writer_changed = Arc::new(Condvar::new());
+        let allowance = oarlock_sys::memory::allowed();
+        let memory = Memory::new(options.memory_limit, allowance, Arc::clone(&writer_changed));
         let cores = || thread::available_parallelism().map_or(1, usize::from);
-        let pool = ThreadPool::new(options.threads.unwrap_or_else(cores))?;
+        let shards = Arc::new(Shards::new(ThreadPool::new(options.threads.unwrap_or_else(cores))?));
         let checkpoints = Checkpoints::new(&options)?;
-        let mut state = State::default();
-        state.server_id = oarlock_base::random_id()?;
-        let log = dir.as_ref().map(|dir| open_log(dir, &mut state, &pool)).transpose()?;
-        let rules = Coordinator::new(settings.probing().timeout, Instant::now());
+        let (mut state, mut stored, mut is_whole) = (State::default(), None, true);
+        state.server_id = random_id()?;
+        if let Some(dir) = &dir {
+            let Recovered { state: recovered, log, shard_files, was_stopped } =
+                replay::recover(dir, &shards, &memory)?;
+            let disk = Disk::new(shard_files, options.compact_after_bytes, log.end());
+            // Under `never`, no client keeps anything to send again.
+            (state, is_whole) = (recovered, was_stopped || options.sync == SyncPolicy::Never);
+            stored = Some(Stored { log, disk, folder: dir.path().display().to_string() });
+        }
+        let synced_seq = Arc::new(AtomicU64::new(state.seq));
+        let promised =
+            (dir.is_some() && options.sync != SyncPolicy::Never).then(|| Arc::clone(&synced_seq));
+        let membership = state.membership.clone();
+        let journal = Journal::new(state, stored, Arc::clone(&shards), promised);
+        let rules =
+            Coordinator::new(settings.probing().timeout, random_id()?, is_whole, Instant::now());
         let (sessions, kept) = Default::default();
-        let writer =
-            WriteState { rules, sessions, kept, log, compaction: None, compaction_error: None };
         Ok(Store {
             options,
             settings,
             dir,
-            checkpoints,
+            shards,
+            memory: Arc::new(memory),
             counters: Counters::default(),
-            generation: state.membership.generation.into(),
-            state: RwLock::new(state),
-            writer: Mutex::new(writer),
-            writer_changed: Condvar::new(),
-            pool,
+            generation: membership.generation.into(),
+            stalls: AtomicU64::default(),
+            compaction_due: Signal::default(),
+            checkpoints,
+            membership: RwLock::new(membership),
+            synced_position: journal.end().into(),
+            writer: Mutex::new(WriteState { rules, journal, sessions, kept }),
+            writer_changed,
             syncing: Mutex::default(),
+            synced_seq,
             is_stopping: AtomicBool::new(false),
             fault: OnceLock::new(),
         })
     }
 
-    /// Don't take the write lock, or commit, while this lives.
-    pub fn read(&self) -> RwLockReadGuard<'_, State> {
-        self.state.read().unwrap_or_else(PoisonError::into_inner)
+    pub fn membership(&self) -> RwLockReadGuard<'_, Membership> {
+        self.membership.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn try_read(&self) -> Option<RwLockReadGuard<'_, State>> {
-        self.state.try_read().ok()
+    pub fn membership_mut(&self) -> RwLockWriteGuard<'_, Membership> {
+        self.membership.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Shows readers the state's membership. All of the log must be on disk.
+    pub fn publish(&self, membership: &mut Membership, journal: &Journal) {
+        membership.clone_from(&journal.state.membership);
+        self.generation.store(membership.generation, Relaxed);
+        self.synced_position.fetch_max(journal.end(), Relaxed);
+        self.synced_seq.store(journal.state.seq, Relaxed);
     }
 
     pub fn writer(&self) -> WriteGuard<'_> {
@@ -143,84 +178,68 @@ impl Store {
             Ending::Break => (peer_timeout, now),
         };
         writer.rules.clients.disconnect(client, grace, since);
+        self.stalls.fetch_add(writer.journal.state.staged.contains_key(&client).into(), Relaxed);
     }
 
-    /// Logs a change and applies it, or does neither.
-    pub fn commit(
-        &self,
-        writer: &mut WriteState,
-        record: Record,
-        payload: &Payload,
-        payload_checksum: Option<&crc32fast::Hasher>,
-    ) -> Result<()> {
-        self.fault().map_or(Ok(()), Err)?;
-        self.check(&record, payload)?;
-        if writer.log.is_some() {
-            let header = log::header(&record, payload, payload_checksum);
-            header.and_then(|it| writer.append(&it, payload)).map_err(|it| self.write_error(it))?;
-        }
-        if let (Some(log), SyncPolicy::Always) = (&writer.log, self.options.sync) {
-            self.or_fail(log.file.sync_data())?;
-        }
-        let mut state = self.state.write().unwrap_or_else(PoisonError::into_inner);
-        let applied = state.apply(record, payload, &self.pool);
-        self.generation.store(state.membership.generation, Relaxed);
-        self.notify();
-        applied.map_err(|cause| {
+    /// Returns once the shards have applied all that has been committed.
+    pub fn drain(&self) -> Result<()> {
+        self.shards.drain().map_err(|cause| {
             self.fail(errors::system(format!(
-                "the system has no more memory for the tables: {cause}. Set a --memory-limit"
+                "the system has no more memory for the tables: {cause}. Give the server more, or \
+                 a lower --memory-limit"
             )))
-        })
+        })?;
+        self.fault().map_or(Ok(()), Err)
     }
 
-    /// Commits records that have no payload.
-    pub fn commit_all(
-        &self,
-        writer: &mut WriteState,
-        records: impl IntoIterator<Item = Record>,
-    ) -> Result<()> {
-        records.into_iter().try_for_each(|record| self.commit(writer, record, Payload::EMPTY, None))
+    /// Forces all of the log so far to disk.
+    pub fn sync(&self) -> Result<()> {
+        let end = self.writer().journal.end();
+        self.sync_to(end)
     }
 
-    /// Refuses rows that would take `bytes` in all.
-    pub fn check_room(&self, bytes: u64) -> Result<()> {
-        let Some(limit) = self.options.memory_limit.filter(|&limit| bytes > limit) else {
+    /// Group commit: one sync serves all that was logged before it began.
+    pub fn sync_to(&self, position: u64) -> Result<()> {
+        let _syncing = lock(&self.syncing);
+        let (synced, writer) = (self.synced_position(), self.writer());
+        let Journal { stored: Some(Stored { log, .. }), state, .. } = &writer.journal else {
             return Ok(());
         };
-        Err(errors::system(format!(
-            "its memory limit of {} leaves no room for new keys. Raise --memory-limit, add \
-             servers, or remove rows. The rows that it has still work",
-            size(limit)
-        )))
+        let (files, end, seq, list) =
+            (log.files_after(synced), log.end(), state.seq, state.membership.clone());
+        drop(writer);
+        if synced < position {
+            self.or_fail(files.iter().try_for_each(|file| file.sync_data()))?;
+            let writer = self.writer();
+            // A load or a new list of servers has synced more meanwhile, and may have changed `seq`.
+            if writer.journal.state.membership == list {
+                self.synced_position.fetch_max(end, Relaxed);
+                self.synced_seq.store(seq, Relaxed);
+            }
+            drop(writer);
+            self.notify();
+            self.dir.iter().for_each(|dir| dir.note_synced(end));
+        }
+        self.fault().map_or(Ok(()), Err)
     }
 
-    /// Replaces the log for good, and then the state with the new log's.
-    pub fn install(
-        &self,
-        writer: &mut WriteState,
-        new_log: NewLog,
-        report: OnProgress,
-    ) -> Result<()> {
-        let dir = self.dir()?;
-        writer.log = Some(new_log.install(dir).map_err(|cause| self.write_error(cause))?);
-        self.or_fail(dir.sync())?;
-        let mut state = self.state.write().unwrap_or_else(PoisonError::into_inner);
-        // The old tables go first, since both may not fit in memory.
-        state.tables.clear();
-        (*state, _) = replay(dir, &self.pool, report).map_err(|fault| self.fail(fault))?;
-        self.generation.store(state.membership.generation, Relaxed);
-        self.notify();
-        Ok(())
+    pub fn synced_seq(&self) -> u64 {
+        self.synced_seq.load(Relaxed)
+    }
+
+    pub fn synced_position(&self) -> u64 {
+        self.synced_position.load(Relaxed)
+    }
+
+    /// What clients keep, at most, of a log that ends here.
+    pub fn unsynced_bytes(&self, end: u64) -> u64 {
+        let is_promised = self.options.sync != SyncPolicy::Never;
+        if is_promised { end.saturating_sub(self.synced_position()) } else { 0 }
     }
 
     pub fn checkpoints(&self) -> Result<&Checkpoints> {
         let why = "it keeps its tables in memory only: start it with --dir or --checkpoints";
         self.checkpoints.as_ref().ok_or_else(|| errors::system(why))
-    }
-
-    pub fn dir(&self) -> Result<&DataDir> {
-        let why = "it keeps its tables in memory only: start it with --dir to have checkpoints";
-        self.dir.as_ref().ok_or_else(|| errors::system(why))
     }
 
     /// A failed sync ends the server, since what the disk then holds is unknown.
@@ -230,15 +249,6 @@ impl Store {
                 "could not sync the log: {cause}. Check the disk, and start the server again"
             )))
         })
-    }
-
-    pub fn write_error(&self, cause: io::Error) -> Error {
-        let path = self.dir.as_ref().map(DataDir::log).unwrap_or_default();
-        errors::system(format!(
-            "it could not write its log {}: {cause}. Make room on that disk; the server then takes \
-             changes again, and has lost nothing",
-            path.display()
-        ))
     }
 
     /// Runs a thread's work. A panic ends the server, since the state may then differ from the log.
@@ -265,74 +275,15 @@ impl Store {
     /// Ends and syncs the log. All threads must have ended.
     pub fn seal(&self) -> Result<()> {
         self.fault().map_or(Ok(()), Err)?;
-        let Some(log) = &mut self.writer().log else { return Ok(()) };
         // A failed write is ignored: the disk may be full, and the log is valid without this.
-        let _ = log.append(&Record::Stop, Payload::EMPTY);
-        self.or_fail(log.file.sync_data())
+        let _ = self.writer().journal.commit(Record::Stop);
+        self.sync()
     }
 
-    fn fail(&self, fault: Error) -> Error {
+    /// Stops the server for good, and returns the first cause.
+    pub fn fail(&self, fault: Error) -> Error {
         let fault = self.fault.get_or_init(|| fault).clone();
         self.stop();
         fault
     }
-
-    fn check(&self, record: &Record, payload: &Payload) -> Result<()> {
-        let state = self.read();
-        state.check(record, payload)?;
-        if self.options.memory_limit.is_none() {
-            return Ok(());
-        }
-        let check = |is_exact| match state.bytes_for(record, payload, is_exact) {
-            0 => Ok(()),
-            more => self.check_room(state.bytes() + more),
-        };
-        check(false).or_else(|_| check(true))
-    }
-}
-
-impl WriteState {
-    /// Appends to both logs. A failed write ends the compaction, whose file may have filled the disk.
-    fn append(&mut self, header: &[u8], payload: &Payload) -> io::Result<()> {
-        let Some(log) = &mut self.log else { return Ok(()) };
-        if let Err(cause) = log.write(header, payload) {
-            if self.compaction.take().is_none() {
-                return Err(cause);
-            }
-            self.compaction_error = Some(cause);
-            return log.write(header, payload);
-        }
-        if let Some(Err(cause)) = self.compaction.as_mut().map(|new| new.log.write(header, payload))
-        {
-            (self.compaction, self.compaction_error) = (None, Some(cause));
-        }
-        Ok(())
-    }
-}
-
-/// Replays the folder's log into `state`, or begins one for it.
-fn open_log(dir: &DataDir, state: &mut State, pool: &ThreadPool) -> Result<Log> {
-    let path = dir.log();
-    let unwritable = errors::could_not(format!("write {}", path.display()));
-    if !path.try_exists().map_err(&unwritable)? {
-        let log = NewLog::new(dir, &state.metadata()).and_then(|new_log| new_log.install(dir));
-        return log.and_then(|log| dir.sync().map(|()| log)).map_err(unwritable);
-    }
-    let (mut progress, mut total_bytes) = (Progress::new(format!("reading {}", path.display())), 0);
-    let len;
-    (*state, len) = replay(dir, pool, &mut |done, total| {
-        total_bytes = total;
-        progress.show(done, total);
-    })?;
-    if len < total_bytes {
-        let torn = size(total_bytes - len);
-        warn(format_args!("{} ends in a torn write of {torn}, which is dropped", path.display()));
-    }
-    Log::resume(&path, len).map_err(unwritable)
-}
-
-fn replay(dir: &DataDir, pool: &ThreadPool, report: OnProgress) -> Result<(State, u64)> {
-    let path = dir.log();
-    let file = File::open(&path).map_err(errors::could_not(format!("read {}", path.display())))?;
-    replay::replay(file, &path, pool, report)
 }

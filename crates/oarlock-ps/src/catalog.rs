@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use oarlock_base::{Error, Result, errors};
-use oarlock_ps_proto::{Answer, Part, Request, name};
+use oarlock_ps_proto::{Answer, Part, Request, name, unexpected};
 
-use crate::core::{Core, unexpected};
+use crate::core::Core;
 
 /// The parts in all servers' folders.
 pub(crate) struct Catalog {

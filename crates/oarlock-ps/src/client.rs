@@ -8,18 +8,20 @@ use std::{fmt, process};
 
 use oarlock_base::settings::{Address, Settings};
 use oarlock_base::{Error, Result, Transport, errors, random_id, settings};
-use oarlock_ps_proto::{Edit, EditRequest, Hello, SERVERS_MAX, name};
+use oarlock_ps_proto::{Edit, Hello, SERVERS_MAX, name};
 use oarlock_sys::machine;
 use oarlock_table::{Definition, Layout, Payload};
 
+use crate::batches::{self, TableEdit};
 use crate::catalog::Catalog;
-use crate::checkpoints;
 use crate::core::{Core, InterruptCheck};
 use crate::dense::{self, DenseTable};
 use crate::handle::{self, Handle};
-use crate::membership::{self, check_consistency};
+use crate::load::{self, Others, Selection};
 use crate::shared::Shared;
 use crate::sparse::SparseTable;
+use crate::unfinished::Committer;
+use crate::{membership, save, succession};
 
 /// A connection to all servers. Threads may share it, and its calls take effect in the order in
 /// which they were made.
@@ -101,23 +103,31 @@ impl Client {
         }
         let shares = vec![Payload::default(); self.core.servers()];
         // A drop takes any layout.
-        let (layout, generation) = (Layout::Sparse(0), check_consistency(&self.core)?);
-        let request =
-            EditRequest { table: name.into(), layout, edit: Edit::Drop, number: 0, generation };
-        let call = self.core.edit(format!("dropping {name:?}"), request, shares, None)?;
-        self.core.finish(&call).map(drop)
+        let edit = TableEdit { table: name, layout: &Layout::Sparse(0), edit: Edit::Drop, shares };
+        batches::start_edit(&self.core, "dropping", vec![edit])?.wait()
     }
 
-    /// Writes all tables and `meta` as a checkpoint in the servers' folders. It replaces one of the
-    /// same name only once it is whole. Changes wait while the servers write.
+    /// Writes all tables and `meta` as a checkpoint on the servers. It replaces one of the
+    /// same name only once it is whole. Training goes on while the servers write.
     pub fn save(&self, name: &str, meta: &[u8]) -> Result<()> {
-        checkpoints::save(&self.core, name, meta)
+        save::save(&self.core, name, meta)
     }
 
-    /// Replaces all tables with those of a checkpoint, which any number of servers may have saved,
-    /// and returns its `meta`. Pushes that began before this are refused.
+    /// Replaces the tables with those of a checkpoint, which any number of servers may have saved,
+    /// and returns its `meta`. Pushes that began before this are refused. It fails if the servers have
+    /// tables that the checkpoint lacks.
     pub fn load(&self, name: &str) -> Result<Vec<u8>> {
-        checkpoints::load(&self.core, name)
+        self.load_with(name, Others::Refuse)
+    }
+
+    /// Like `load`, and says what becomes of the tables that the checkpoint lacks.
+    pub fn load_with(&self, name: &str, others: Others) -> Result<Vec<u8>> {
+        load::load(&self.core, name, Selection { tables: None, others })
+    }
+
+    /// Like `load`, for just these tables. All others stay as they are.
+    pub fn load_tables(&self, name: &str, tables: &[&str]) -> Result<Vec<u8>> {
+        load::load(&self.core, name, Selection { tables: Some(tables), others: Others::Keep })
     }
 
     /// The names of the checkpoints that are whole, oldest first.
@@ -127,7 +137,7 @@ impl Client {
 
     /// Deletes a checkpoint's files.
     pub fn delete_checkpoint(&self, name: &str) -> Result<()> {
-        checkpoints::delete(&self.core, name)
+        save::delete(&self.core, name)
     }
 
     /// Which worker this is. `None` if neither it nor a launcher has said.
@@ -238,12 +248,12 @@ impl Builder {
     /// A function that a waiting caller runs several times a second, on its own thread. Returning
     /// `true` ends the wait with an error. A pull or a push goes on all the same.
     pub fn interrupt_check(self, check: impl Fn() -> bool + Send + Sync + 'static) -> Builder {
-        Builder { interrupt_check: Some(Box::new(check)), ..self }
+        Builder { interrupt_check: Some(Arc::new(check)), ..self }
     }
 
     /// Waits until all servers are up.
     pub fn connect(self) -> Result<Client> {
-        let settings = Settings::without_job(self.settings)?;
+        let settings = Arc::new(Settings::without_job(self.settings)?);
         let addresses = match self.servers {
             Some(servers) if servers.is_empty() => Vec::new(),
             Some(servers) => Address::list(&servers.join(","))
@@ -258,17 +268,31 @@ impl Builder {
             )
         })?;
         let hello = Hello {
-            client: random_id()?,
+            client: 0,
             worker: self.worker.map_or_else(settings::launcher_rank, |worker| Ok(Some(worker)))?,
             process: format!("host {}, pid {}", machine::hostname(), process::id()),
             server_index: 0,
             server_ids: Vec::new(),
             timeout: settings.timeout,
+            first_open: 0,
+            last_decided: 0,
         };
-        let addresses = addresses.iter().map(Address::to_string).collect();
-        let core = Core::start(Shared::new(settings, addresses, hello), self.interrupt_check)?;
+        let addresses: Arc<[String]> = addresses.iter().map(Address::to_string).collect();
+        let start = |committer, server_ids: Option<&Vec<u64>>| {
+            let shared = Shared::new(
+                Arc::clone(&settings),
+                Arc::clone(&addresses),
+                hello.clone(),
+                committer,
+            );
+            server_ids.into_iter().for_each(|ids| _ = shared.server_ids.set(ids.clone()));
+            Core::start(shared, self.interrupt_check.clone())
+        };
+        let core = start(Committer::new(random_id()?, addresses.len()), None)?;
         membership::join(&core)?;
-        Ok(Client { core: Arc::new(core) })
+        let server_ids = core.shared.server_ids.get();
+        succession::finish_predecessors(&core, |committer| start(committer, server_ids))?;
+        membership::catch_up(&core).map(|()| Client { core: Arc::new(core) })
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -10,15 +11,16 @@ use std::{io, thread};
 
 use oarlock_base::{Error, ErrorKind, Result, errors, format, lock, log};
 use oarlock_ps_proto::frame::{self, Sizes};
-use oarlock_ps_proto::{Reply, Request, Transferred, Welcome};
+use oarlock_ps_proto::{Answer, Decided, Outcome, Reply, Request, Transferred, Welcome};
 use oarlock_sys::machine;
 use oarlock_table::Payload;
 use oarlock_transport::Stream;
 
-use crate::call::{Call, Response, ServerRequest};
+use crate::call::{Response, ServerRequest, Span};
 use crate::dial::{self, ConnectError};
 use crate::outgoing::Outgoing;
-use crate::shared::{QueuedRequest, Shared};
+use crate::queue::{Owner, QueuedRequest};
+use crate::shared::Shared;
 
 const REDIAL_DELAY_MIN: Duration = Duration::from_millis(5);
 const REDIAL_DELAY_MAX: Duration = Duration::from_millis(200);
@@ -44,8 +46,6 @@ static CONNECTIONS: AtomicUsize = AtomicUsize::new(0);
 pub(crate) struct Connection<'a> {
     shared: &'a Shared,
     server: usize,
-    /// The number of the last edit that the server has acknowledged.
-    acknowledged: u64,
     heard_at: Instant,
     silence_max: Duration,
     /// Why the last connection ended.
@@ -55,8 +55,8 @@ pub(crate) struct Connection<'a> {
     outgoing: Outgoing,
     /// What the server had kept at the last welcome.
     kept: Option<Transferred>,
-    /// For the oldest request, on any connection.
-    rows_received: usize,
+    /// The id of a pull, and how many of its rows have come on any connection.
+    received: (u64, usize),
 }
 
 impl Connection<'_> {
@@ -66,14 +66,13 @@ impl Connection<'_> {
         Connection {
             shared,
             server,
-            acknowledged: 0,
             heard_at: Instant::now(),
             silence_max: SILENCE_MAX,
             last_break: None,
             reported: Cell::default(),
             outgoing: Outgoing::default(),
             kept: None,
-            rows_received: 0,
+            received: (0, 0),
         }
     }
 
@@ -137,14 +136,9 @@ impl Connection<'_> {
                 "it has come back empty, without its share of the tables. Start it with its --dir \
                  and connect again, or connect again and load a checkpoint",
             ));
-        } else if welcome.last_applied < self.acknowledged {
-            return Err(errors::mismatch(
-                "it has lost changes that it had acknowledged, as after a loss of power. Connect \
-                 again and load a checkpoint. With `--sync always` none are lost",
-            ));
         }
         self.shared.generations[self.server].store(welcome.membership.generation, Relaxed);
-        Ok(())
+        self.shared.welcome(self.server, welcome)
     }
 
     /// Sends what the server lacks of all queued requests, and goes on until the stream fails.
@@ -189,7 +183,7 @@ impl Connection<'_> {
     /// Returns whether any bytes have moved.
     fn write(&mut self, stream: &mut Stream) -> io::Result<bool> {
         let Some(queued) = self.queued(self.outgoing.requests_sent) else { return Ok(false) };
-        let rows = if self.outgoing.requests_sent == 0 { self.rows_received } else { 0 };
+        let rows = self.rows_received(&queued);
         self.outgoing.write(stream, &queued, rows)
     }
 
@@ -201,7 +195,7 @@ impl Connection<'_> {
         }
         self.heard_at = Instant::now();
         if sizes.head_bytes == 0 {
-            self.rows_received += self.read_rows(stream, sizes, scratch)?;
+            self.received = self.read_rows(stream, sizes, scratch)?;
             (self.silence_max, stream.silence_max) = (SILENCE_MAX, SILENCE_MAX);
             return Ok(true);
         }
@@ -210,77 +204,93 @@ impl Connection<'_> {
         match frame::decode(&head)? {
             Reply::Done(outcome) => {
                 (self.silence_max, stream.silence_max) = (SILENCE_MAX, SILENCE_MAX);
-                let outcome = outcome.map_err(|it| self.shared.advise(&Error::of(it)));
-                self.finish(outcome.map(|answer| (answer, payload)))?
+                self.finish(outcome.map(|answer| (answer, payload)).map_err(Error::of))?
             }
             Reply::Waiting(awaited) => {
                 // The server may be waiting to hear that this client lives.
                 stream.beat_now();
-                let oldest = self.oldest()?;
-                oldest.call.is_blocked.store(true, Relaxed);
-                let waited = oldest.made_at.elapsed();
+                let waited = self.awaited_since(true).map_or(Duration::ZERO, |it| it.elapsed());
                 self.report(waited, WARNING_DELAY, &format!("it waits for {awaited}"))
             }
             Reply::Progress { done_bytes, total_bytes } => {
-                *lock(&self.oldest()?.request().progress) = (done_bytes, total_bytes)
+                *lock(&self.oldest()?.request.progress) = (done_bytes, total_bytes)
             }
             Reply::Generation(generation) => {
                 self.shared.generations[self.server].store(generation, Relaxed);
                 let ack = Request::AckGeneration { generation };
                 let ack = ServerRequest::new(self.server, &ack, Payload::default());
-                self.shared.enqueue(self.shared.new_call(String::new(), vec![ack]));
+                self.shared
+                    .enqueue(&Arc::new(self.shared.new_call(String::new(), vec![ack])), None);
             }
+            Reply::Synced(seq) => self.shared.committer().note_synced(self.server, seq),
+            Reply::Stalled
+                if self.shared.addresses.len() > 1
+                    && self.shared.server_ids.get().is_some()
+                    && self.shared.committer().calls() == 0 =>
+            {
+                let _ = self
+                    .shared
+                    .drive(self.shared.committer(), |it, now| it.submit_catch_up(None, now));
+            }
+            Reply::Stalled => {}
         }
         Ok(true)
     }
 
-    /// Returns how many there were.
+    /// Returns the pull's id, and how many of its rows have now come.
     fn read_rows(
         &self,
         stream: &mut Stream,
         sizes: Sizes,
         scratch: &mut Vec<f32>,
-    ) -> io::Result<usize> {
+    ) -> io::Result<(u64, usize)> {
         let queued = self.oldest()?;
-        let (Call { rows, dim, requests, .. }, request) = (&*queued.call, queued.request());
-        let (values, first) = (sizes.floats as usize, self.rows_received);
-        let count =
-            values.checked_div(*dim).filter(|count| count * dim == values && sizes.words == 0);
-        let Some(count) = count.filter(|count| first + count <= request.payload.words.len()) else {
+        let (request, values, first) =
+            (&queued.request, sizes.floats as usize, self.rows_received(&queued));
+        let span = request.spans.get(request.spans.partition_point(|it| it.end <= first));
+        let fits = |it: &&Span| {
+            sizes.words == 0 && values % it.dim == 0 && first + values / it.dim <= it.end
+        };
+        let (Some(call), Some(&Span { start, dim, offset, .. })) =
+            (queued.call(), span.filter(fits))
+        else {
             return Err(frame::malformed("it holds rows that were not asked for"));
         };
-        let is_wanted = || self.may_wait(ANSWER_GRACE);
+        let (received, is_wanted) =
+            ((queued.id, first + values / dim), || self.may_wait(ANSWER_GRACE));
         let mut fill =
             |into: &mut [f32]| stream.read_all(bytemuck::cast_slice_mut(into), &is_wanted);
         // This thread zeroes the rows, so that their cache lines need not come from another core.
         let Some(positions) = &request.positions else {
-            let mut rows = lock(rows);
-            rows.resize(first * dim + values, 0.0);
-            return fill(&mut rows[first * dim..]).map(|()| count);
+            let (mut rows, at) = (lock(&call.rows), offset + (first - start) * dim);
+            rows.resize(at + values, 0.0);
+            return fill(&mut rows[at..]).map(|()| received);
         };
         scratch.resize(values, 0.0);
         fill(scratch)?;
-        let mut rows = lock(rows);
-        rows.resize(requests.iter().map(|it| it.payload.words.len() * dim).sum(), 0.0);
-        for (&position, row) in positions[first..].iter().zip(scratch.chunks_exact(*dim)) {
-            rows[position as usize * dim..][..*dim].copy_from_slice(row);
+        let mut rows = lock(&call.rows);
+        rows.resize(call.len, 0.0);
+        for (&position, row) in positions[first..].iter().zip(scratch.chunks_exact(dim)) {
+            rows[offset + position as usize * dim..][..dim].copy_from_slice(row);
         }
-        Ok(count)
+        Ok(received)
+    }
+
+    fn rows_received(&self, queued: &QueuedRequest) -> usize {
+        if self.received.0 == queued.id { self.received.1 } else { 0 }
     }
 
     fn finish(&mut self, outcome: Result<Response>) -> io::Result<()> {
         let queued = self.oldest()?;
-        if outcome.is_ok() {
-            if queued.call.dim > 0 && self.rows_received < queued.request().payload.words.len() {
-                return Err(frame::malformed("it lacks rows that were asked for"));
-            }
-            self.acknowledged = queued.request().number.unwrap_or(self.acknowledged);
+        if outcome.is_ok()
+            && self.rows_received(&queued) < queued.request.spans.last().map_or(0, |it| it.end)
+        {
+            return Err(frame::malformed("it lacks rows that were asked for"));
         }
-        // The last holder of a call reports its error, so that must be the queue or the caller.
-        drop(queued);
         self.outgoing.requests_sent -= 1;
-        self.rows_received = 0;
-        self.reported.take();
+        if !matches!(outcome, Ok((Answer::Decided(Decided { outcome: Outcome::Waiting, .. }), _))) {
+            self.reported.take();
+        }
         self.shared.answer(self.server, outcome);
         Ok(())
     }
@@ -297,8 +307,25 @@ impl Connection<'_> {
 
     /// For how long a request has waited with no word from the server.
     fn silence(&self) -> Duration {
-        let made_at = self.shared.queue(self.server).requests.front().map(|queued| queued.made_at);
-        made_at.map_or(Duration::ZERO, |made_at| made_at.max(self.heard_at).elapsed())
+        self.awaited_since(false).map_or(Duration::ZERO, |since| since.max(self.heard_at).elapsed())
+    }
+
+    /// Since when a caller has waited for the oldest request, or with `is_for_call` for all that its
+    /// call has asked. Nobody may wait for one of the committer's.
+    fn awaited_since(&self, is_for_call: bool) -> Option<Instant> {
+        let queue = self.shared.queue(self.server);
+        let made_at = queue.requests.front()?.made_at;
+        let of_call = queue
+            .requests
+            .iter()
+            .find(|it| matches!(it.owner, Owner::Call(..)))
+            .map(|it| it.made_at);
+        if of_call == Some(made_at) {
+            return of_call;
+        }
+        drop(queue);
+        let since = self.shared.committer().awaited_since();
+        since.map(|since| if is_for_call { since } else { since.max(made_at) }).or(of_call)
     }
 
     fn may_wait(&self, grace: Duration) -> bool {

@@ -1,21 +1,24 @@
 //! What a client, its tables and its calls have in common: making calls, and waiting for them.
 
-use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use oarlock_base::wait::SpinBudget;
-use oarlock_base::{Error, ErrorKind, Result, errors, lock, log};
-use oarlock_ps_proto::{Answer, EditRequest, Request, TableSummary, WINDOW};
+use oarlock_base::{ErrorKind, Result, errors, lock, log};
+use oarlock_ps_proto::{Answer, Request, Shares, unexpected};
 use oarlock_sys::fork::ParentOnly;
 use oarlock_table::{Mode, Payload};
 
 use crate::call::{Call, Response, ServerRequest};
 use crate::connection::Connection;
-use crate::shared::{ServerQueue, Shared};
+use crate::shared::Shared;
+use crate::unfinished::{self, Caller, Committer};
+
+/// How many times a save or a load is tried, when a server restarts or a save replaces the files.
+pub(crate) const ATTEMPTS_MAX: usize = 100;
 
 /// How often a waiting caller looks for Ctrl-C.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
@@ -24,18 +27,15 @@ pub(crate) const TICK: Duration = Duration::from_millis(50);
 const LEAVE_LIMIT: Duration = Duration::from_secs(10);
 const IDLE_LEAVE_LIMIT: Duration = Duration::from_secs(1);
 
-pub(crate) type InterruptCheck = Box<dyn Fn() -> bool + Send + Sync>;
+pub(crate) type InterruptCheck = Arc<dyn Fn() -> bool + Send + Sync>;
 
 /// Dropping it closes the client.
 pub(crate) struct Core {
     pub(crate) shared: ParentOnly<Arc<Shared>>,
     /// Whether other workers may wait for this one, at any table.
     is_awaited: AtomicBool,
-    /// The number of the last edit. It is held while one is queued, so that all servers get them in
-    /// one order.
-    edits: Mutex<u64>,
-    /// The latest summary of each table, which all its handles share.
-    summaries: Mutex<HashMap<String, Weak<Mutex<TableSummary>>>>,
+    /// Held while an edit starts, and throughout a load or a close.
+    edits: Mutex<()>,
     interrupt_check: Option<InterruptCheck>,
 }
 
@@ -45,7 +45,6 @@ impl Core {
             shared: ParentOnly::new(Arc::new(shared)),
             is_awaited: AtomicBool::default(),
             edits: Mutex::default(),
-            summaries: Mutex::default(),
             interrupt_check,
         };
         for server in 0..core.servers() {
@@ -71,57 +70,64 @@ impl Core {
         self.is_awaited.fetch_or(mode != Mode::Async, Relaxed);
     }
 
-    /// Records a table's summary, and returns where its later ones will be.
-    pub fn remember(&self, table: &str, summary: TableSummary) -> Arc<Mutex<TableSummary>> {
-        let mut summaries = lock(&self.summaries);
-        if let Some(last) = summaries.get(table).and_then(Weak::upgrade) {
-            *lock(&last) = summary;
-            return last;
-        }
-        let last = Arc::new(Mutex::new(summary));
-        summaries.retain(|_, it| it.strong_count() > 0);
-        summaries.insert(table.into(), Arc::downgrade(&last));
-        last
-    }
-
-    /// Waits while a server's queue is full.
+    /// Starts a call that is no edit. Like all, it waits while many are under way.
     pub fn submit(&self, call: Call) -> Result<Arc<Call>> {
-        self.check_process()?;
-        self.await_room(call.requests.iter().map(|it| it.server))?;
-        self.enqueue(call)
+        self.start_call(call, Committer::submit_other)
     }
 
-    fn await_room(&self, mut servers: impl Iterator<Item = usize>) -> Result<()> {
-        let has_room = |queue: &ServerQueue| queue.requests.len() < WINDOW;
-        servers.try_for_each(|server| self.poll_until(|| self.shared.wait(server, TICK, has_room)))
-    }
-
-    fn enqueue(&self, call: Call) -> Result<Arc<Call>> {
-        self.shared.fault().cloned().map_or_else(|| Ok(self.shared.enqueue(call)), Err)
-    }
-
-    /// Numbers an edit and starts it, with a share for each server.
-    pub fn edit(
-        &self,
-        subject: String,
-        mut request: EditRequest,
-        shares: Vec<Payload>,
-        summary: Option<Arc<Mutex<TableSummary>>>,
-    ) -> Result<Arc<Call>> {
+    /// Starts an edit, with a share for each server.
+    pub fn edit(&self, subject: String, shares: Shares, generation: u64) -> Result<Arc<Call>> {
         // Not under the lock, which a signal handler that runs during this wait may need.
-        self.await_room(0..self.servers())?;
-        let mut edits = self.hold_edits()?;
-        request.number = *edits + 1;
-        let request = Request::Edit(request);
-        let share = |(server, share)| ServerRequest::new(server, &request, share);
-        let mut call =
-            self.shared.new_call(subject, shares.into_iter().enumerate().map(share).collect());
-        call.summary = summary;
-        self.enqueue(call).inspect(|_| *edits += 1)
+        self.check_process().and_then(|()| self.await_room().map(drop))?;
+        let (_edits, mut call) = (self.hold_edits()?, self.shared.new_call(subject, Vec::new()));
+        (call.count, call.unreported) = (1, Some(Arc::clone(&self.shared.unreported)));
+        self.start_call(call, |it, caller, now| {
+            if let Some(raised) = unfinished::take_raised(|| self.shared.owner(), &shares) {
+                it.expect_repeat(raised);
+            }
+            it.submit_edit(caller, shares, generation, now)
+        })
+    }
+
+    /// Returns once all servers have applied every edit that any has.
+    pub fn catch_up(&self, subject: &str) -> Result<()> {
+        let mut call = self.shared.new_call(subject.into(), Vec::new());
+        call.count = 1;
+        let call =
+            self.start_call(call, |it, caller, now| it.submit_catch_up(Some(caller), now))?;
+        self.finish(&call).map(drop)
+    }
+
+    /// As `ask_all`, for what another client's edit may have changed on some servers only so far.
+    pub fn ask_all_in_step(&self, subject: &str, request: &Request) -> Result<Vec<Answer>> {
+        if self.servers() > 1 {
+            self.catch_up(subject)?;
+        }
+        self.ask_all(subject, request)
+    }
+
+    fn start_call(
+        &self,
+        call: Call,
+        submit: impl FnOnce(&mut Committer, Caller, Instant),
+    ) -> Result<Arc<Call>> {
+        self.check_process()?;
+        let (call, committer) = (Arc::new(call), self.await_room()?);
+        let caller = Caller { call: Arc::clone(&call), only: None };
+        self.shared.drive(committer, |it, now| submit(it, caller, now)).map(|()| call)
+    }
+
+    fn await_room(&self) -> Result<MutexGuard<'_, Committer>> {
+        loop {
+            match self.shared.await_committer(TICK, |it| self.shared.has_room(it)) {
+                Some(committer) => return Ok(committer),
+                None => self.sleep(Duration::ZERO)?,
+            }
+        }
     }
 
     /// No other thread of this client starts an edit while the result lives.
-    pub fn hold_edits(&self) -> Result<MutexGuard<'_, u64>> {
+    pub fn hold_edits(&self) -> Result<MutexGuard<'_, ()>> {
         self.check_process()?;
         let (began_at, mut budget) = (Instant::now(), SpinBudget::default());
         loop {
@@ -145,6 +151,23 @@ impl Core {
 
     pub fn ask_all(&self, subject: &str, request: &Request) -> Result<Vec<Answer>> {
         Ok(self.ask(subject, self.to_all(request))?.into_iter().map(|(answer, _)| answer).collect())
+    }
+
+    /// Nobody waits for the answers.
+    pub fn tell_all(&self, request: &Request) {
+        let _ = self.submit(self.shared.new_call(String::new(), self.to_all(request)));
+    }
+
+    /// Begins a save or a load again whenever a server has forgotten it.
+    pub fn retry_on_disconnect<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        for _ in 1..ATTEMPTS_MAX {
+            match attempt() {
+                Err(error)
+                    if error.kind() == ErrorKind::LinkFailed && self.shared.fault().is_none() => {}
+                outcome => return outcome,
+            }
+        }
+        attempt()
     }
 
     pub fn to_all(&self, request: &Request) -> Vec<ServerRequest> {
@@ -195,48 +218,81 @@ impl Core {
 
     pub fn abort(&self) {
         if self.check_process().is_ok() {
-            self.shared.end(errors::new(ErrorKind::Aborted, "the client is closed"));
+            self.shared.end(errors::new(ErrorKind::Aborted, "the client is closed"), None);
         }
     }
 
     fn leave(&self) -> Result<()> {
         let _edits = self.hold_edits()?;
-        let has_no_edits =
-            |queue: &ServerQueue| queue.requests.iter().all(|it| it.request().number.is_none());
-        for server in 0..self.servers() {
-            self.poll_until(|| self.shared.wait(server, TICK, has_no_edits))?;
-        }
+        self.await_calls()?;
         if self.shared.fault().is_some() || self.shared.server_ids.get().is_none() {
             return Ok(());
         }
+        self.await_disks()?;
+        // The servers forget which edits they have applied, so none may be sent again.
+        self.shared.committer().forget_edits();
         let is_awaited = self.is_awaited.load(Relaxed);
         let mut requests = self.to_all(&Request::Leave);
         requests.retain(|request| is_awaited || self.shared.queue(request.server).waker.is_some());
-        let call = self.shared.enqueue(self.shared.new_call("leaving".into(), requests));
-        let limit = if is_awaited { LEAVE_LIMIT } else { IDLE_LEAVE_LIMIT };
-        let (began_at, mut has_left) = (Instant::now(), self.wait_for(&call, limit)?);
-        let is_cut_off = |server| {
-            let queue = self.shared.queue(server);
-            !queue.requests.is_empty() && queue.waker.is_none() && !queue.was_refused
+        let has_left = match is_awaited {
+            true => self.ask_before_leaving(requests, LEAVE_LIMIT, true)?,
+            false => self.ask_before_leaving(requests, IDLE_LEAVE_LIMIT, false)?,
         };
-        // After an outage, the others would take this worker for dead.
-        while is_awaited
-            && !has_left
-            && began_at.elapsed() < self.shared.settings.peer_timeout
-            && (0..self.servers()).any(is_cut_off)
-        {
-            has_left = self.wait_for(&call, limit)?;
-        }
-        // A server that is writing a checkpoint answers afterwards.
-        while is_awaited && !has_left && call.is_blocked.swap(false, Relaxed) {
-            has_left = self.wait_for(&call, limit)?;
-        }
         if is_awaited && !has_left {
             log::warn(
                 "a server could not be told that this worker leaves, and may take it for dead",
             );
         }
         Ok(())
+    }
+
+    /// Waits until all edits have ended, and all other calls have been sent.
+    fn await_calls(&self) -> Result<()> {
+        self.poll_until(|| self.shared.await_committer(TICK, |it| it.calls() == 0).is_some())?;
+        // Those that are sent again after a power loss have no timeout until a call waits behind them.
+        let is_restoring = self.shared.committer().is_editing();
+        if is_restoring { self.catch_up("closing") } else { Ok(()) }
+    }
+
+    /// Waits until a power loss can take none of this client's edits, or else warns.
+    pub fn await_disks(&self) -> Result<()> {
+        while self.shared.committer().keeps_edits() {
+            // A server that has ended, on a host that has not, has left its log to the kernel.
+            if !self.ask_before_leaving(self.to_all(&Request::Sync), IDLE_LEAVE_LIMIT, true)? {
+                log::warn(format_args!(
+                    "not all of the servers {:?} could confirm that this client's last changes are on disk. They are lost only if such a host loses power",
+                    self.shared.addresses
+                ));
+                break;
+            }
+            // A restart may have made it send some again.
+            self.await_calls()?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether all have answered within the `limit`. If it `is_patient`, it waits on for
+    /// servers that have not ended, up to the peer timeout.
+    fn ask_before_leaving(
+        &self,
+        requests: Vec<ServerRequest>,
+        limit: Duration,
+        is_patient: bool,
+    ) -> Result<bool> {
+        let (call, began_at) =
+            (Arc::new(self.shared.new_call("leaving".into(), requests)), Instant::now());
+        self.shared.enqueue(&call, None);
+        let may_answer = |server| {
+            let queue = self.shared.queue(server);
+            !queue.requests.is_empty() && !queue.was_refused
+        };
+        while !self.wait_for(&call, limit)? {
+            let has_time = is_patient && began_at.elapsed() < self.shared.settings.peer_timeout;
+            if !has_time || !(0..self.servers()).any(may_answer) {
+                return Ok(false);
+            }
+        }
+        Ok(call.take_answers().is_ok())
     }
 }
 
@@ -278,8 +334,4 @@ impl<T> fmt::Debug for Work<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Work").field("done", &self.done()).finish_non_exhaustive()
     }
-}
-
-pub(crate) fn unexpected() -> Error {
-    errors::new(ErrorKind::LinkFailed, "a server's answer does not fit the request")
 }

@@ -5,6 +5,7 @@ use oarlock_base::errors::require;
 use oarlock_ps_proto::Edit;
 use oarlock_table::{Definition, Layout, Payload, batch, hash};
 
+use crate::batches;
 use crate::core::Work;
 use crate::handle::{Handle, common_methods};
 
@@ -34,13 +35,15 @@ impl DenseTable {
     /// Starts a `pull`.
     pub fn start_pull(&self) -> Result<Work<Vec<f32>>> {
         let len: usize = self.shape().iter().product();
-        self.0.start_pull(&Vec::from_iter(0..len.div_ceil(self.0.dim) as u64), false, len)
+        let keys = Vec::from_iter(0..len.div_ceil(self.0.dim) as u64);
+        batches::start_pull(&self.0.core, &[self.0.pull(&keys, false)], len)
     }
 
     /// Starts a `push`. It waits while 64 calls are under way.
     pub fn start_push(&self, gradient: &[f32]) -> Result<Work<()>> {
         let locate = |key, column| format!("at flat index {}", key as usize * self.0.dim + column);
-        self.0.start_push(Edit::Push, self.shares(gradient)?, locate)
+        let push = self.0.push(Edit::Push, self.shares(gradient)?, locate)?;
+        batches::start_edit(&self.0.core, "the push to", vec![push])
     }
 
     /// Sets all values, and resets the optimizer's state.

@@ -85,8 +85,11 @@ pub(crate) fn connect(
     let why = why_not_rdma.map(|why| format!(", not RDMA: {why}")).unwrap_or_default();
     log::debug(format_args!("the link to the server {address} uses {path}{why}"));
 
+    let (first_open, last_decided) = shared.committer().open_numbers();
     let hello = Hello {
         server_index,
+        first_open,
+        last_decided,
         server_ids: shared.server_ids.get().cloned().unwrap_or_default(),
         ..shared.hello.clone()
     };

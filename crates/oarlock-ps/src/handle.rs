@@ -3,24 +3,14 @@
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
-use oarlock_base::errors::require;
-use oarlock_base::progress::size;
-use oarlock_base::{Error, ErrorKind, Result, errors, lock, random_id};
-use oarlock_ps_proto::frame::PAYLOAD_BYTES_MAX;
-use oarlock_ps_proto::{Answer, Edit, EditRequest, Request, TableStatus, TableSummary, name};
-use oarlock_table::{Definition, Optimizer, Payload, batch, hash};
+use oarlock_base::{Error, Result, errors, lock, random_id};
+use oarlock_ps_proto::{Answer, Edit, Request, TableStatus, TableSummary, name, unexpected};
+use oarlock_table::{Definition, Header, Optimizer, Payload, batch, hash_key};
 
-use crate::call::{Call, ServerRequest};
-use crate::core::{Core, Work, unexpected};
-use crate::membership::check_consistency;
-
-/// How long a client that has created a table on the first server may take to reach the others.
-const CREATOR_GRACE: Duration = Duration::from_secs(10);
-
-/// The most keys in one call.
-const KEYS_MAX: usize = PAYLOAD_BYTES_MAX / 8;
+use crate::batches::{self, TableEdit, TablePull};
+use crate::core::{Core, Work};
+use crate::membership::{check_consistency, retry_after_load};
 
 #[derive(Clone)]
 pub(crate) struct Handle {
@@ -40,49 +30,31 @@ impl Handle {
     ) -> Result<Handle> {
         name::check("table", name)?;
         definition.check()?;
-        loop {
-            let shares = shares()?;
-            check_size(&shares)?;
-            let generation = check_consistency(core)?;
-            match Handle::declare_on_all(core, name, definition, shares) {
-                // A load has replaced the table between the first server's answer and another's.
-                Err(error)
-                    if error.kind() == ErrorKind::Mismatch
-                        && check_consistency(core).is_ok_and(|now| now != generation) => {}
-                outcome => return outcome,
+        let mut first_shares = Some(shares()?);
+        retry_after_load(core, || {
+            loop {
+                let found = find(core, name, definition)?;
+                if let Some(status) =
+                    found[0].as_ref().filter(|_| found.iter().all(Option::is_some))
+                {
+                    return Handle::new(core, name, status);
+                }
+                // Of clients that race, the first decides the id and the values. 0.1.0 may have left the
+                // table on some servers only.
+                let header = match found.into_iter().flatten().next() {
+                    Some(status) => Header::new(status.header.definition, status.header.id),
+                    None => {
+                        let definition =
+                            definition.clone().init(definition.init.or_seed(hash_key(name)));
+                        Header::new(definition, random_id()?.max(1))
+                    }
+                };
+                let (edit, shares) =
+                    (Edit::Define(header.into()), first_shares.take().map_or_else(&shares, Ok)?);
+                let edit = TableEdit { table: name, layout: &definition.layout, edit, shares };
+                batches::start_edit(core, "declaring", vec![edit])?.wait()?;
             }
-        }
-    }
-
-    /// The first server decides between clients that race. Its id and seed, and the winner's
-    /// values, go to all.
-    fn declare_on_all(
-        core: &Arc<Core>,
-        name: &str,
-        definition: &Definition,
-        mut shares: Vec<Payload>,
-    ) -> Result<Handle> {
-        let subject = format!("declaring {name:?}");
-        let request = |definition: &Definition, id| Request::Declare {
-            table: name.into(),
-            definition: definition.clone(),
-            id,
-        };
-        let proposal = request(definition, random_id()?.max(1));
-        let answer =
-            core.ask(&subject, vec![ServerRequest::new(0, &proposal, shares.remove(0))])?.pop();
-        let Some((Answer::TableStatus(status), _)) = answer else { return Err(unexpected()) };
-        let handle = Handle::new(core, name, &status)?;
-        let (is_late, began_at) = (!status.is_new && handle.definition.is_dense(), Instant::now());
-        while is_late
-            && began_at.elapsed() < CREATOR_GRACE
-            && !names_by_server(core)?.iter().all(|names| names.contains(&handle.name))
-        {
-            core.sleep(Duration::from_millis(5))?;
-        }
-        let decision = request(&handle.definition, status.header.id);
-        let others = (1..).zip(shares).map(|(at, share)| ServerRequest::new(at, &decision, share));
-        core.ask(&subject, others.collect()).map(|_| handle)
+        })
     }
 
     pub fn open(core: &Arc<Core>, name: &str) -> Result<Handle> {
@@ -92,16 +64,16 @@ impl Handle {
 
     pub fn statuses(&self) -> Result<Vec<TableStatus>> {
         let all = inspect(&self.core, &self.name)?;
-        *lock(&self.summary) = TableSummary::of(&all[0].header, all[0].generation);
+        *lock(&self.summary) = TableSummary::of(&self.name, &all[0].header, all[0].generation);
         Ok(all)
     }
 
     /// The summary from the latest answer.
     pub fn summary(&self) -> Result<TableSummary> {
         match self.summary.try_lock() {
-            Ok(summary) => Ok(*summary),
+            Ok(summary) => Ok(summary.clone()),
             // A fork may have copied it locked.
-            Err(_) => self.core.check_process().map(|()| *lock(&self.summary)),
+            Err(_) => self.core.check_process().map(|()| lock(&self.summary).clone()),
         }
     }
 
@@ -118,49 +90,17 @@ impl Handle {
         self.definition.optimizer.ok_or_else(|| Error::argument(why()))
     }
 
-    /// The result has the first `len` values of the rows.
-    pub fn start_pull(
-        &self,
-        keys: &[u64],
-        creates_rows: bool,
-        len: usize,
-    ) -> Result<Work<Vec<f32>>> {
-        check_count(keys)?;
-        check_consistency(&self.core)?;
-        let (dim, servers) = (self.dim, self.core.servers());
-        let (table, layout) = (self.name.clone(), self.definition.layout.clone());
-        let request = Request::Pull { table, layout, creates_rows };
-        let requests = match servers {
-            1 => vec![ServerRequest::new(0, &request, Payload::of_keys(keys.to_vec()))],
-            _ => spread(keys, servers, &request),
-        };
-        let mut call =
-            self.core.shared.new_call(format!("the pull from {:?}", self.name), requests);
-        let mut rows = Vec::new();
-        rows.try_reserve_exact(keys.len() * dim).map_err(|_| {
-            errors::system(format!(
-                "there is no memory for {} rows of {dim}: pull fewer at once",
-                keys.len()
-            ))
-        })?;
-        (call.rows, call.dim) = (Mutex::new(rows), dim);
-        call.summary = Some(Arc::clone(&self.summary));
-        let finish = move |call: &Call| {
-            let mut rows = std::mem::take(&mut *lock(&call.rows));
-            rows.truncate(len);
-            rows
-        };
-        let call = self.core.submit(call)?;
-        Ok(Work { core: Arc::clone(&self.core), call, finish: Box::new(finish) })
+    pub fn pull<'a>(&'a self, keys: &'a [u64], creates_rows: bool) -> TablePull<'a> {
+        TablePull { table: &self.name, layout: &self.definition.layout, keys, creates_rows }
     }
 
     /// `locate` says where the gradient for a key and a column was in the caller's terms.
-    pub fn start_push(
+    pub fn push(
         &self,
         edit: Edit,
         shares: Vec<Payload>,
         locate: impl Fn(u64, usize) -> String,
-    ) -> Result<Work<()>> {
+    ) -> Result<TableEdit<'_>> {
         for Payload { words, floats } in &shares {
             if let Some(at) = batch::first_not_finite(floats) {
                 return Err(Error::argument(format!(
@@ -174,17 +114,15 @@ impl Handle {
         }
         // Another client may have set the mode.
         self.core.note_mode(self.summary()?.mode);
-        self.start_edit("the push to", edit, shares)
+        Ok(self.edit(edit, shares))
+    }
+
+    pub fn edit(&self, edit: Edit, shares: Vec<Payload>) -> TableEdit<'_> {
+        TableEdit { table: &self.name, layout: &self.definition.layout, edit, shares }
     }
 
     pub fn start_edit(&self, action: &str, edit: Edit, shares: Vec<Payload>) -> Result<Work<()>> {
-        check_size(&shares)?;
-        let subject = format!("{action} {:?}", self.name);
-        let (table, layout) = (self.name.clone(), self.definition.layout.clone());
-        let generation = check_consistency(&self.core)?;
-        let request = EditRequest { table, layout, edit, number: 0, generation };
-        let call = self.core.edit(subject, request, shares, Some(Arc::clone(&self.summary)))?;
-        Ok(Work { core: Arc::clone(&self.core), call, finish: Box::new(|_| ()) })
+        batches::start_edit(&self.core, action, vec![self.edit(edit, shares)])
     }
 
     fn new(core: &Arc<Core>, name: &str, status: &TableStatus) -> Result<Handle> {
@@ -193,7 +131,7 @@ impl Handle {
         core.note_mode(definition.mode);
         let (dim, summary) = (
             definition.dim(),
-            core.remember(name, TableSummary::of(&status.header, status.generation)),
+            core.shared.remember(TableSummary::of(name, &status.header, status.generation)),
         );
         Ok(Handle { core: Arc::clone(core), name: name.into(), dim, definition, summary })
     }
@@ -213,49 +151,37 @@ impl fmt::Debug for Handle {
 pub(crate) fn names_by_server(core: &Core) -> Result<Vec<Vec<String>>> {
     check_consistency(core)?;
     let names = |answer| if let Answer::Tables(it) = answer { Ok(it) } else { Err(unexpected()) };
-    core.ask_all("listing the tables", &Request::ListTables)?.into_iter().map(names).collect()
+    core.ask_all_in_step("listing the tables", &Request::ListTables)?
+        .into_iter()
+        .map(names)
+        .collect()
 }
 
-pub(crate) fn check_count(keys: &[u64]) -> Result<()> {
-    require(keys.len() <= KEYS_MAX, || {
-        format!("a call takes at most {KEYS_MAX} keys, not {}: split it", keys.len())
-    })
+/// By server, the declared table if it exists.
+fn find(core: &Core, name: &str, definition: &Definition) -> Result<Vec<Option<TableStatus>>> {
+    let (subject, request) = (
+        format!("declaring {name:?}"),
+        Request::Declare { table: name.into(), definition: definition.clone() },
+    );
+    let status = |answer| if let Answer::TableStatus(it) = answer { Some(it) } else { None };
+    let found = Vec::from_iter(core.ask_all_in_step(&subject, &request)?.into_iter().map(status));
+    let mut ids = found.iter().flatten().map(|it| it.header.id);
+    if ids.next().is_some_and(|first| ids.any(|id| id != first)) {
+        return Err(errors::mismatch(format!(
+            "{subject} failed: the servers have different tables of this name. Drop the table, or \
+             load a checkpoint"
+        )));
+    }
+    Ok(found)
 }
 
 fn inspect(core: &Core, name: &str) -> Result<Vec<TableStatus>> {
     check_consistency(core)?;
     let status =
         |answer| if let Answer::TableStatus(it) = answer { Ok(it) } else { Err(unexpected()) };
-    let answers =
-        core.ask_all(&format!("opening {name:?}"), &Request::Inspect { table: name.into() })?;
+    let answers = core
+        .ask_all_in_step(&format!("opening {name:?}"), &Request::Inspect { table: name.into() })?;
     answers.into_iter().map(status).collect()
-}
-
-/// A request for each server that has any of these keys.
-pub(crate) fn spread(keys: &[u64], servers: usize, request: &Request) -> Vec<ServerRequest> {
-    let room = keys.len() / servers * 9 / 8;
-    let mut shares =
-        Vec::from_iter((0..servers).map(|_| (Vec::with_capacity(room), Vec::with_capacity(room))));
-    for (position, &key) in (0..).zip(keys) {
-        let (keys, positions) = &mut shares[hash::server_of(key, servers)];
-        keys.push(key);
-        positions.push(position);
-    }
-    let request = |(server, (keys, positions))| ServerRequest {
-        positions: Some(positions),
-        ..ServerRequest::new(server, request, Payload::of_keys(keys))
-    };
-    shares.into_iter().enumerate().filter(|(_, (keys, _))| !keys.is_empty()).map(request).collect()
-}
-
-fn check_size(shares: &[Payload]) -> Result<()> {
-    let bytes = shares.iter().map(Payload::bytes).max().unwrap_or(0);
-    require(bytes <= PAYLOAD_BYTES_MAX, || {
-        format!(
-            "a call carries at most 1 GiB to one server, not {}: split it, or use more servers",
-            size(bytes as u64)
-        )
-    })
 }
 
 /// The methods that both kinds of table have.

@@ -26,29 +26,35 @@
 //! | Prefetch, or push without waiting | [`Work`] |
 //! | Save and load | [`Client::save`], [`Client::load`] |
 
+mod batches;
 mod call;
 mod catalog;
-mod checkpoints;
 mod client;
 mod connection;
 mod core;
 mod dense;
 mod dial;
 mod handle;
+mod load;
 mod membership;
 mod outgoing;
+mod queue;
+mod save;
 mod shared;
 mod sparse;
+mod succession;
+mod unfinished;
 
 pub use client::{Builder, Client, Table};
 pub use core::Work;
 pub use dense::DenseTable;
+pub use load::Others;
 pub use oarlock_base::{Error, ErrorKind, Result, Transport};
 pub use oarlock_table::batch::{distinct_keys, sum_rows};
 pub use oarlock_table::{
     Adagrad, Adam, Definition, Ftrl, Init, Mode, Optimizer, RowwiseAdagrad, Sgd, hash_key,
 };
-pub use sparse::{Scan, SparseTable};
+pub use sparse::{Scan, SparseTable, start_pulls, start_steps};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/parameter-server.md")]

@@ -3,11 +3,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use oarlock_base::{Error, Result, errors};
-use oarlock_ps_proto::{Answer, Request, ServerInfo};
+use oarlock_base::{Error, ErrorKind, Result, errors};
+use oarlock_ps_proto::{Answer, Request, ServerInfo, unexpected};
 
 use crate::catalog::Catalog;
-use crate::core::{Core, TICK, unexpected};
+use crate::core::{Core, TICK};
 use crate::shared::Shared;
 
 const SUBJECT: &str = "connecting";
@@ -47,8 +47,13 @@ pub(crate) fn join(core: &Core) -> Result<()> {
     let (ids, conflict) = loop {
         let ids = ids_of(&infos);
         let may_assign = infos.iter().all(|it| it.membership.server_ids == ids || it.is_free())
-            && (infos.iter().all(|it| !it.has_tables) || !infos.iter().any(is_foreign(&ids)));
-        infos = ask(core, &Request::Join { server_ids: ids.clone(), may_assign })?;
+            && (infos.iter().all(|it| it.tables.is_empty()) || !infos.iter().any(is_foreign(&ids)));
+        // Servers that join others go on from where those are.
+        let seq = infos.iter().find(|it| it.membership.server_ids == ids).map_or(0, |it| it.seq);
+        infos = ask(
+            core,
+            &Request::Join { server_ids: ids.clone(), assign: may_assign.then_some(seq) },
+        )?;
         match conflict(core, &ids, &infos) {
             // A server has come back empty while another was awaited.
             _ if ids_of(&infos) != ids => {}
@@ -69,7 +74,35 @@ pub(crate) fn join(core: &Core) -> Result<()> {
     }
     core.shared.server_ids.get_or_init(|| ids.clone());
     // A connection that was made again meanwhile has not told its server the list.
-    ask(core, &Request::Join { server_ids: ids, may_assign: false }).map(drop)
+    ask(core, &Request::Join { server_ids: ids, assign: None }).map(drop)
+}
+
+/// Completes what other clients have left half done, and waits out a recovery from a power loss. A
+/// mismatch is left for later calls, since a load may cure it.
+pub(crate) fn catch_up(core: &Core) -> Result<()> {
+    match core.catch_up(SUBJECT) {
+        Err(error) if error.kind() == ErrorKind::Mismatch && core.shared.fault().is_none() => {
+            core.shared.may_be_inconsistent.store(true, Relaxed);
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
+/// Begins again if a load has come between the steps of the `attempt`.
+pub(crate) fn retry_after_load<T>(
+    core: &Core,
+    mut attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    loop {
+        let generation = check_consistency(core)?;
+        match attempt() {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Aborted)
+                    && check_consistency(core).is_ok_and(|now| now != generation) => {}
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Waits for a load that has reached only some servers, and fails if their tables are inconsistent.
@@ -85,12 +118,13 @@ pub(crate) fn check_consistency(core: &Core) -> Result<u64> {
             return Ok(generation);
         }
         confirm(core)?;
+        core.catch_up(SUBJECT)?;
         may_be_inconsistent.store(false, Relaxed);
     }
 }
 
 /// Fails if the servers are inconsistent, and no load under way is about to cure that.
-pub(crate) fn confirm(core: &Core) -> Result<()> {
+fn confirm(core: &Core) -> Result<()> {
     let (ids, mut should_wait) =
         (core.shared.server_ids.get().ok_or_else(unexpected)?, conflict_timer(core));
     loop {
@@ -119,7 +153,7 @@ fn is_foreign(ids: &[u64]) -> impl Fn(&ServerInfo) -> bool {
     move |info| !info.membership.server_ids.is_empty() && info.membership.server_ids != ids
 }
 
-fn ask(core: &Core, request: &Request) -> Result<Vec<ServerInfo>> {
+pub(crate) fn ask(core: &Core, request: &Request) -> Result<Vec<ServerInfo>> {
     let info =
         |answer| if let Answer::ServerInfo(it) = answer { Ok(it) } else { Err(unexpected()) };
     core.ask_all(SUBJECT, request)?.into_iter().map(info).collect()
@@ -127,8 +161,9 @@ fn ask(core: &Core, request: &Request) -> Result<Vec<ServerInfo>> {
 
 fn conflict(core: &Core, ids: &[u64], infos: &[ServerInfo]) -> Option<Conflict> {
     let addresses = &core.shared.addresses;
-    let reference =
-        infos.iter().position(|it| is_foreign(ids)(it) && (it.has_tables || it.user.is_some()));
+    let reference = infos
+        .iter()
+        .position(|it| is_foreign(ids)(it) && (!it.tables.is_empty() || it.user.is_some()));
     let Some(reference) =
         reference.or_else(|| infos.iter().position(|it| it.membership.server_ids != ids))
     else {

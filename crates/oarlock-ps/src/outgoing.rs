@@ -7,7 +7,7 @@ use oarlock_ps_proto::{Request, Transferred, Welcome};
 use oarlock_table::Payload;
 use oarlock_transport::Stream;
 
-use crate::shared::QueuedRequest;
+use crate::queue::QueuedRequest;
 
 /// A shorter payload is sent again whole. An encrypted record is lost whole too, and is this long.
 const RESUMABLE_BYTES_MIN: usize = 64 << 10;
@@ -20,6 +20,8 @@ pub(crate) struct Outgoing {
     /// Whether the network can't break this connection, so that nothing need be resumable.
     is_local: bool,
     last_applied: u64,
+    /// The edit that the server had staged, until any has been written.
+    staged: Option<u64>,
     kept: Option<Transferred>,
     /// Takes the place of the header of the request that is being written.
     header: Option<Vec<u8>>,
@@ -29,8 +31,14 @@ pub(crate) struct Outgoing {
 }
 
 impl Outgoing {
-    pub fn new(stream: &Stream, &Welcome { last_applied, kept, .. }: &Welcome) -> Outgoing {
-        Outgoing { is_local: stream.shows_life(), last_applied, kept, ..Outgoing::default() }
+    pub fn new(stream: &Stream, &Welcome { last_applied, staged, kept, .. }: &Welcome) -> Outgoing {
+        Outgoing {
+            is_local: stream.shows_life(),
+            last_applied,
+            staged,
+            kept,
+            ..Outgoing::default()
+        }
     }
 
     /// Writes more of the first request that has not been sent, and returns whether bytes have moved.
@@ -44,7 +52,7 @@ impl Outgoing {
         if self.bytes_sent == 0 && self.header.is_none() {
             self.header = self.begin(queued, rows);
         }
-        let request = queued.request();
+        let request = &queued.request;
         let header = self.header.as_ref().unwrap_or(&request.header);
         let payload = skip(request.payload.parts(), self.bytes_skipped);
         let unsent = skip([header, payload[0], payload[1]], self.bytes_sent);
@@ -60,11 +68,13 @@ impl Outgoing {
 
     /// Decides what to skip, and returns the header unless it is the usual one.
     fn begin(&mut self, queued: &QueuedRequest, rows: usize) -> Option<Vec<u8>> {
-        let (request, id) = (queued.request(), queued.id);
+        let (request, id) = (&queued.request, queued.id);
         let len = request.payload.bytes();
         // The announcement of a later request makes the server free what it has kept.
         let kept = self.kept.take_if(|it| it.id <= id);
-        let is_applied = request.number.is_some_and(|number| number <= self.last_applied);
+        let is_applied = request
+            .number
+            .is_some_and(|it| it <= self.last_applied || self.staged.take() == Some(it));
         if !is_applied
             && kept.is_none()
             && rows == 0
@@ -75,7 +85,7 @@ impl Outgoing {
         let kept = kept.filter(|it| it.id == id && it.bytes <= len && !is_applied);
         let transferred = kept.unwrap_or(Transferred { id, bytes: 0 });
         let announcement = frame::header(&Request::Resumable { transferred, rows }, Payload::EMPTY);
-        // Of an edit that was applied only the answer was lost, and the server finds that by number.
+        // Of an edit that was staged or applied only the answer was lost, and the server finds that by number.
         let head = &request.header[size_of::<Sizes>()..];
         let sizes = Sizes::of(head, if is_applied { Payload::EMPTY } else { &request.payload });
         self.bytes_skipped = if is_applied { len } else { transferred.bytes };

@@ -1,14 +1,17 @@
 //! Tables of rows under 64-bit keys.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use oarlock_base::errors::require;
-use oarlock_base::{ErrorKind, Result};
-use oarlock_ps_proto::{Answer, Edit, Request};
-use oarlock_table::{Init, Payload, batch};
+use oarlock_base::{Error, ErrorKind, Result};
+use oarlock_ps_proto::{Answer, Cursor, Edit, Request, unexpected};
+use oarlock_table::{Init, Mode, Payload, batch};
 
-use crate::core::{Work, unexpected};
-use crate::handle::{Handle, check_count, common_methods, spread};
+use crate::batches::{self, Spread, TableEdit, check_count};
+use crate::call::ServerRequest;
+use crate::core::{Core, Work};
+use crate::handle::{Handle, common_methods};
 use crate::membership::check_consistency;
 
 /// An import goes in chunks, so that it has no limit and others' calls pass between.
@@ -26,7 +29,7 @@ pub struct SparseTable(pub(crate) Handle);
 pub struct Scan {
     table: Handle,
     server: usize,
-    cursor: u64,
+    cursor: Cursor,
 }
 
 impl SparseTable {
@@ -60,37 +63,34 @@ impl SparseTable {
 
     /// Starts a `pull`.
     pub fn start_pull(&self, keys: &[u64]) -> Result<Work<Vec<f32>>> {
-        self.0.start_pull(keys, true, usize::MAX)
+        start_pulls(&[(self, keys, true)])
     }
 
     /// Starts a `pull_read_only`.
     pub fn start_pull_read_only(&self, keys: &[u64]) -> Result<Work<Vec<f32>>> {
-        self.0.start_pull(keys, false, usize::MAX)
+        start_pulls(&[(self, keys, false)])
     }
 
     /// Starts a `push`. It waits while 64 calls are under way.
     pub fn start_push(&self, keys: &[u64], gradients: &[f32]) -> Result<Work<()>> {
-        self.start_push_as(Edit::Push, keys, gradients)
+        batches::start_edit(
+            &self.0.core,
+            "the push to",
+            vec![self.push_as(Edit::Push, keys, gradients)?],
+        )
     }
 
     /// Starts a `push` at `lr_factor` times the declared rate, unless a program has set the rate.
     #[doc(hidden)]
     pub fn start_step(&self, keys: &[u64], gradients: &[f32], lr_factor: f64) -> Result<Work<()>> {
-        let edit = match self.optimizer() {
-            Some(optimizer) => {
-                optimizer.check_lr_factor(lr_factor).map(|()| Edit::ScaledPush(lr_factor))?
-            }
-            // The servers refuse it, as they do any push.
-            None => Edit::Push,
-        };
-        self.start_push_as(edit, keys, gradients)
+        start_steps(&[(self, keys, gradients, lr_factor)])
     }
 
-    fn start_push_as(&self, edit: Edit, keys: &[u64], gradients: &[f32]) -> Result<Work<()>> {
-        check_count(keys)?;
+    fn push_as(&self, edit: Edit, keys: &[u64], gradients: &[f32]) -> Result<TableEdit<'_>> {
+        check_count(keys.len())?;
         self.check_rows(keys, gradients)?;
         let shares = batch::sum(&[(keys, gradients)], self.dim(), self.0.core.servers());
-        self.0.start_push(edit, shares, |key, _| format!("of the key {key}"))
+        self.0.push(edit, shares, |key, _| format!("of the key {key}"))
     }
 
     /// Sets rows, and resets their optimizer's state. Of a key that repeats, the last row stays.
@@ -107,27 +107,35 @@ impl SparseTable {
     /// Whether each key has a row. It makes none.
     pub fn contains(&self, keys: &[u64]) -> Result<Vec<bool>> {
         let Handle { core, name, definition, .. } = &self.0;
-        check_count(keys)?;
+        check_count(keys.len())?;
         check_consistency(core)?;
         let request = Request::Contains { table: name.clone(), layout: definition.layout.clone() };
-        let requests = spread(keys, core.servers(), &request);
-        let subject = format!("looking for keys in {name:?}");
-        let call = core.submit(core.shared.new_call(subject, requests))?;
+        let mut spread = Spread::new(keys.len(), core.servers());
+        spread.add(keys);
+        let (shares, positions): (Vec<_>, Vec<_>) = spread.0.into_iter().unzip();
+        let request = |(server, keys)| ServerRequest::new(server, &request, Payload::of_keys(keys));
+        let requests = shares.into_iter().enumerate().map(request).collect();
         let mut found = vec![false; keys.len()];
-        for (request, (answer, payload)) in call.requests.iter().zip(core.finish(&call)?) {
-            let (positions, bytes) =
-                (request.positions.as_deref().unwrap_or_default(), payload.parts()[0]);
-            if !matches!(answer, Answer::Found) || bytes.len() < positions.len() {
+        for (positions, (answer, payload)) in
+            positions.iter().zip(core.ask(&format!("looking for keys in {name:?}"), requests)?)
+        {
+            let (count, bytes) = (
+                if core.servers() == 1 { keys.len() } else { positions.len() },
+                payload.parts()[0],
+            );
+            if !matches!(answer, Answer::Found) || bytes.len() < count {
                 return Err(unexpected());
             }
-            positions.iter().zip(bytes).for_each(|(&at, &byte)| found[at as usize] = byte == 1);
+            (0..count).for_each(|at| {
+                found[positions.get(at).map_or(at, |&it| it as usize)] = bytes[at] == 1
+            });
         }
         Ok(found)
     }
 
     /// Exports all rows.
     pub fn scan(&self) -> Scan {
-        Scan { table: self.0.clone(), server: 0, cursor: 0 }
+        Scan { table: self.0.clone(), server: 0, cursor: (0, 0) }
     }
 
     /// How many rows it has.
@@ -161,7 +169,7 @@ impl SparseTable {
         let outcome = keys.chunks(step).enumerate().try_for_each(|(index, keys)| {
             let rows = &rows[index * step * dim..][..keys.len() * dim];
             let shares = batch::split(keys, rows, dim, self.0.core.servers());
-            works.push_back(self.0.start_edit(action, edit, shares)?);
+            works.push_back(self.0.start_edit(action, edit.clone(), shares)?);
             let is_full = works.len() >= IMPORT_CHUNKS_IN_FLIGHT;
             works.pop_front_if(|_| is_full).map_or(Ok(()), Work::wait)
         });
@@ -173,16 +181,61 @@ impl SparseTable {
     }
 }
 
+/// Starts one pull from several tables of a client, each with its keys and whether to make missing
+/// rows. The result has the tables' rows one after another.
+#[doc(hidden)]
+pub fn start_pulls(pulls: &[(&SparseTable, &[u64], bool)]) -> Result<Work<Vec<f32>>> {
+    let core = core_of(pulls.iter().map(|it| it.0))?;
+    let pulls = Vec::from_iter(
+        pulls.iter().map(|&(table, keys, creates_rows)| table.0.pull(keys, creates_rows)),
+    );
+    batches::start_pull(core, &pulls, usize::MAX)
+}
+
+/// Starts one push to several tables of a client, each with its keys, its gradients and its factor for
+/// the declared rate.
+#[doc(hidden)]
+pub fn start_steps(steps: &[(&SparseTable, &[u64], &[f32], f64)]) -> Result<Work<()>> {
+    let (core, mut pushes) = (core_of(steps.iter().map(|it| it.0))?, Vec::new());
+    for &(table, keys, gradients, lr_factor) in steps {
+        let edit = match table.optimizer() {
+            Some(optimizer) => {
+                optimizer.check_lr_factor(lr_factor).map(|()| Edit::ScaledPush(lr_factor))?
+            }
+            // The servers refuse it, as they do any push.
+            None => Edit::Push,
+        };
+        pushes.push((
+            matches!(table.last_mode()?, Mode::Sync { .. }),
+            table.push_as(edit, keys, gradients)?,
+        ));
+    }
+    // Those that may time out come first, so that the others are then not applied.
+    pushes.sort_by_key(|(is_sync, _)| !is_sync);
+    batches::start_edit(core, "the push to", pushes.into_iter().map(|it| it.1).collect())
+}
+
+fn core_of<'a>(mut tables: impl Iterator<Item = &'a SparseTable>) -> Result<&'a Arc<Core>> {
+    let core = tables
+        .next()
+        .map(|it| &it.0.core)
+        .filter(|core| tables.all(|it| Arc::ptr_eq(core, &it.0.core)));
+    core.ok_or_else(|| Error::argument("a call needs one or more tables, all of one client"))
+}
+
 impl Scan {
     fn fetch(&mut self) -> Result<Payload> {
         let Handle { core, name, dim, definition, .. } = &self.table;
         check_consistency(core)?;
+        if core.servers() > 1 && (self.server, self.cursor) == (0, (0, 0)) {
+            core.catch_up(&format!("the scan of {name:?}"))?;
+        }
         let (table, layout) = (name.clone(), definition.layout.clone());
         let request = Request::Scan { table, layout, cursor: self.cursor };
         match core.ask_one(&format!("the scan of {name:?}"), self.server, &request)? {
             (Answer::Chunk { next }, chunk) if chunk.floats.len() == chunk.words.len() * dim => {
                 (self.server, self.cursor) =
-                    next.map_or((self.server + 1, 0), |it| (self.server, it));
+                    next.map_or((self.server + 1, (0, 0)), |it| (self.server, it));
                 Ok(chunk)
             }
             _ => Err(unexpected()),

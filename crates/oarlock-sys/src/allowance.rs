@@ -18,13 +18,10 @@ pub struct Allowance {
 /// The least of the machine's memory without swap, the cgroup's limit, and what `ulimit -d` and
 /// `ulimit -v` leave beyond what is mapped now.
 ///
-/// Call it once, before starting threads: under `ulimit -v` it also keeps the allocator from
-/// reserving addresses for each of them.
+/// Call it once, before starting threads: it also keeps the allocator from holding much for each.
 pub fn allowed() -> Option<Allowance> {
     let [data_max, total_max] = [Resource::Data, Resource::As].map(|it| getrlimit(it).current);
-    if total_max.is_some() {
-        use_one_arena();
-    }
+    limit_arenas(total_max.is_some());
     let (data_bytes, total_bytes) = darwin::mapped_bytes().unwrap_or_default();
     let limits = [
         (machine::physical_bytes(), "the machine's memory"),
@@ -42,11 +39,17 @@ fn cgroup_limit() -> Option<u64> {
     None
 }
 
-/// glibc gives threads arenas of their own, and each reserves 64 MB of addresses.
-fn use_one_arena() {
+/// glibc gives threads arenas of their own. Each reserves 64 MB of addresses, and by default keeps up
+/// to as much of what has been freed.
+#[cfg_attr(not(all(target_os = "linux", target_env = "gnu")), expect(unused_variables))]
+fn limit_arenas(are_addresses_scarce: bool) {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: `mallopt` has no preconditions, and takes the allocator's lock.
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1)
-    };
+    {
+        let sizes = [(libc::M_MMAP_THRESHOLD, 2 << 20), (libc::M_TRIM_THRESHOLD, 4 << 20)];
+        let count = are_addresses_scarce.then_some((libc::M_ARENA_MAX, 1));
+        for (setting, value) in sizes.into_iter().chain(count) {
+            // SAFETY: `mallopt` has no preconditions, and takes the allocator's lock.
+            unsafe { libc::mallopt(setting, value) };
+        }
+    }
 }

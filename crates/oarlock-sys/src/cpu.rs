@@ -1,7 +1,6 @@
 //! Hints to the cache, and vector instructions that are chosen at run time.
 
 use std::arch::asm;
-use std::mem::MaybeUninit;
 use std::sync::LazyLock;
 
 use crate::Span;
@@ -12,9 +11,6 @@ pub const LINE_BYTES: usize = 64;
 /// The hardware prefetcher takes over after this many bytes.
 const HINTED_BYTES_MAX: usize = 4 * LINE_BYTES;
 
-/// How many addresses are prefetched at once. Their lines and TLB entries all stay cached.
-pub const BURST: usize = 256;
-
 /// Why a line is prefetched.
 #[derive(Clone, Copy)]
 pub enum Intent {
@@ -22,27 +18,19 @@ pub enum Intent {
     Read,
     /// To write it soon.
     Write,
-    /// Into the L2 cache, which can have more misses outstanding than L1.
-    ReadLater,
 }
 
-/// Prefetches the first lines of `bytes` at each of up to [`BURST`] addresses.
-///
-/// A prefetch that misses the TLB stalls later instructions once the reorder buffer is full. Only a
-/// loop of nothing but prefetches keeps enough of them outstanding.
+/// Prefetches the first lines of `bytes` at an address, which need not be valid.
 #[inline(always)]
-pub fn prefetch<T>(places: impl IntoIterator<Item = *const T>, bytes: usize) {
+pub fn prefetch<T>(start: *const T, bytes: usize) {
     let Some(last) = bytes.min(HINTED_BYTES_MAX).checked_sub(1) else { return };
-    let (mut starts, mut count) = ([const { MaybeUninit::<*const u8>::uninit() }; BURST], 0);
-    for (start, place) in starts.iter_mut().zip(places) {
-        start.write(place.cast());
-        count += 1;
+    let (start, mut offset) = (start.cast::<u8>(), 0);
+    while offset <= last {
+        hint(start.wrapping_add(offset), Intent::Read);
+        offset += LINE_BYTES;
     }
-    // SAFETY: those have just been written.
-    let starts = unsafe { starts[..count].assume_init_ref() };
-    let may_straddle = !bytes.is_power_of_two() && !bytes.is_multiple_of(LINE_BYTES);
-    for offset in (0..=last).step_by(LINE_BYTES).chain(may_straddle.then_some(last)) {
-        starts.iter().for_each(|start| hint(start.wrapping_add(offset), Intent::ReadLater));
+    if !bytes.is_power_of_two() && !bytes.is_multiple_of(LINE_BYTES) {
+        hint(start.wrapping_add(last), Intent::Read);
     }
 }
 
@@ -63,7 +51,6 @@ pub fn hint(line: *const u8, intent: Intent) {
     match intent {
         Intent::Read => hint!("prefetcht0 [{}]", "prfm pldl1keep, [{}]"),
         Intent::Write => hint!("prefetchw [{}]", "prfm pstl1keep, [{}]"),
-        Intent::ReadLater => hint!("prefetcht1 [{}]", "prfm pldl2keep, [{}]"),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::{Deref, DerefMut};
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 
 /// Random reads of huge pages seldom miss the TLB.
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -38,6 +38,21 @@ impl Pages {
             let _ = mapping.advise_range(memmap2::Advice::HugePage, offset, len);
         }
         Ok(Pages { mapping, offset, len })
+    }
+
+    /// Gives the whole pages of a range back to the system.
+    ///
+    /// # Safety
+    /// Nothing may use those bytes meanwhile, or rely on their contents afterwards.
+    pub unsafe fn release(&self, offset: usize, len: usize) {
+        let start = (self.offset + offset).next_multiple_of(page_bytes());
+        let end = (self.offset + self.len.min(offset + len)) / page_bytes() * page_bytes();
+        if start < end {
+            // SAFETY: the range is within the mapping, and the caller promises the rest.
+            let _ = unsafe {
+                self.mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, start, end - start)
+            };
+        }
     }
 
     /// The first byte. It may be written through this while no reference to it lives.

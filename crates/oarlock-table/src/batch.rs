@@ -8,9 +8,6 @@ use crate::hash::{mix, server_of};
 /// An empty slot of a hash table of indexes.
 const VACANT: u32 = u32::MAX;
 
-/// A buffer that has grown past this is not kept for the next frame.
-const KEPT_BYTES_MAX: usize = 16 << 20;
-
 /// The arrays that go with a request, a reply or a log record: mostly keys, and their rows.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Payload {
@@ -43,11 +40,13 @@ impl Payload {
         8 * self.words.len() + 4 * self.floats.len()
     }
 
-    #[inline]
-    pub fn free_if_large(&mut self) {
-        if self.bytes() > KEPT_BYTES_MAX {
-            *self = Payload::default();
+    /// Adds another's arrays to these.
+    pub fn append(&mut self, mut other: Payload) {
+        if self.words.capacity() == 0 && self.floats.capacity() == 0 {
+            return *self = other;
         }
+        self.words.append(&mut other.words);
+        self.floats.append(&mut other.floats);
     }
 }
 
@@ -93,11 +92,21 @@ pub fn split_chunk(
 /// Like `split`, for the keys and rows of several batches, with each key once and its rows summed.
 pub fn sum(batches: &[(&[u64], &[f32])], dim: usize, servers: usize) -> Vec<Payload> {
     let count = batches.iter().map(|(keys, _)| keys.len()).sum();
+    let pairs = batches.iter().flat_map(|(keys, rows)| keys.iter().zip(rows.chunks_exact(dim)));
+    sum_pairs(pairs, count, dim, servers)
+}
+
+/// As `sum`, for `count` keys with their rows.
+pub(crate) fn sum_pairs<'a>(
+    pairs: impl Iterator<Item = (&'a u64, &'a [f32])>,
+    count: usize,
+    dim: usize,
+    servers: usize,
+) -> Vec<Payload> {
     let mut shares = with_capacity(count, dim, servers);
     // Where each key is in its server's share, by linear probing.
     let mut slots = vec![VACANT; (4 * count).next_power_of_two()];
     let mask = slots.len() - 1;
-    let pairs = batches.iter().flat_map(|(keys, rows)| keys.iter().zip(rows.chunks_exact(dim)));
     pairs.for_each(|(&key, row)| {
         let Payload { words, floats } = &mut shares[server_of(key, servers)];
         let mut slot = mix(key) as usize & mask;

@@ -1,5 +1,8 @@
 //! The hash functions that stored data depends on. No release may change them.
 
+/// Each server's keys are divided into this many shards.
+pub const SHARDS: usize = 16;
+
 /// The key for a string or for bytes: their XXH3-64 with the seed 0. No release will change it.
 ///
 /// ```
@@ -27,4 +30,16 @@ pub fn scale(hash: u64, count: usize) -> usize {
 #[inline(always)]
 pub fn server_of(key: u64, servers: usize) -> usize {
     scale(mix(key), servers)
+}
+
+/// Places a key within its server. It is unrelated to the hash that picks the server.
+#[inline(always)]
+pub(crate) fn place(key: u64) -> u64 {
+    mix(key.wrapping_mul(0xd6e8_feb8_6659_fd93) ^ 0x2545_f491_4f6c_dd1d)
+}
+
+/// An index uses the high bits.
+#[inline(always)]
+pub fn shard_of(key: u64) -> usize {
+    place(key) as usize % SHARDS
 }

@@ -16,7 +16,6 @@ pub enum Section {
 }
 
 impl Section {
-    /// A compaction relies on this order: a restored row displaces its candidate.
     pub const ALL: [Section; 2] = [Section::Candidates, Section::Rows];
 }
 
@@ -63,6 +62,18 @@ impl Header {
             Some(_) => Optimizer::check_scaled_lr(self.lr),
             None => Ok(()),
         }
+    }
+
+    pub fn evicts(&self) -> bool {
+        self.definition.evict_after.is_some()
+    }
+
+    /// Counts a step at this factor of the declared rate.
+    pub fn count_step(&mut self, lr_factor: f64) {
+        if let Some(optimizer) = self.definition.optimizer.filter(|_| !self.is_lr_set) {
+            self.lr = optimizer.lr() * lr_factor;
+        }
+        self.steps = self.steps.saturating_add(1);
     }
 
     /// The memory that `count` rows of a section take.

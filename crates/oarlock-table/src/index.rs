@@ -8,18 +8,23 @@ use std::hint::select_unpredictable;
 use std::{io, ptr};
 
 use bytemuck::{Pod, Zeroable};
-use oarlock_sys::cpu::BURST;
 use oarlock_sys::{HUGE_PAGE_BYTES, Pages, cpu};
 
-use crate::hash::{mix, scale};
+use crate::hash::{SHARDS, mix, place as hash, scale, shard_of};
 
 /// The row number of a key that has no row.
 pub(crate) const ABSENT: u32 = u32::MAX;
 
+/// How many keys' cache misses overlap.
+pub(crate) const BURST: usize = 128;
+
 const SLOTS: usize = 5;
 const BUCKET_BYTES: usize = size_of::<Bucket>();
 const HUGE_PAGE_BUCKETS: usize = HUGE_PAGE_BYTES / BUCKET_BYTES;
-const BUCKETS_MIN: usize = 64;
+const BUCKETS_MIN: usize = 2;
+
+/// Fewer buckets lie on the heap, since a mapping takes a page and a system call.
+const MAPPED_BUCKETS_MIN: usize = 1024;
 const BUCKETS_MAX: usize = 5 * HUGE_PAGE_BUCKETS;
 const BUCKETS_AFTER_SPLIT: usize = 3 * HUGE_PAGE_BUCKETS;
 
@@ -40,32 +45,43 @@ struct Bucket {
     overflows: u16,
 }
 
+const EMPTY: Bucket = Bucket { keys: [0; SLOTS], rows: [0; SLOTS], len: 0, overflows: 0 };
+
 pub(crate) struct Index {
     /// The partition for each value of a hash's first `depth` bits.
     directory: Vec<u32>,
     depth: u32,
     partitions: Vec<Partition>,
+    /// Differs between the indexes that fill at one pace.
+    salt: u64,
+}
+
+/// A shortcut to the buckets of an index that has one partition, as most have.
+#[derive(Clone, Copy)]
+pub(crate) struct View<'a> {
+    index: &'a Index,
+    /// Empty if it has more.
+    only: &'a [Bucket],
+}
+
+enum Storage {
+    Heap(Box<[Bucket]>),
+    Mapped(Pages),
 }
 
 /// The keys whose hashes share their first `depth` bits with `first_hash`.
 struct Partition {
-    pages: Pages,
+    storage: Storage,
     first_hash: u64,
     depth: u32,
     len: usize,
     len_max: usize,
 }
 
-/// Unrelated to the hash that picks a key's server.
-#[inline(always)]
-fn hash(key: u64) -> u64 {
-    mix(key.wrapping_mul(0xd6e8_feb8_6659_fd93) ^ 0x2545_f491_4f6c_dd1d)
-}
-
 impl Index {
-    pub fn new() -> io::Result<Index> {
-        let partitions = vec![Partition::new(0, 0, BUCKETS_MIN)?];
-        Ok(Index { directory: vec![0], depth: 0, partitions })
+    pub fn new(salt: u64) -> io::Result<Index> {
+        let partitions = vec![Partition::new(0, 0, BUCKETS_MIN, salt)?];
+        Ok(Index { directory: vec![0], depth: 0, partitions, salt })
     }
 
     #[inline(always)]
@@ -74,41 +90,49 @@ impl Index {
         locate(buckets, home, key).map_or(ABSENT, |(at, slot)| buckets[at].rows[slot])
     }
 
-    /// Prefetches the buckets of a burst of keys.
-    pub fn prefetch(&self, keys: &[u64]) {
-        cpu::prefetch(keys.iter().map(|&key| ptr::from_ref(self.home_bucket(key))), BUCKET_BYTES);
+    #[inline(always)]
+    pub fn prefetch(&self, key: u64) {
+        cpu::prefetch(self.view().home(hash(key)), BUCKET_BYTES);
     }
 
-    /// Keys that are not in their home bucket are looked up afterwards, so that their cache misses
-    /// and mispredicted branches don't delay the others.
-    pub fn find_all(&self, keys: &[u64], rows: &mut [u32]) {
-        let (mut homes, mut displaced) = ([self.home_bucket(0); BURST], [0; BURST]);
-        cpu::vectorized(
-            #[inline(always)]
-            || {
-                for (keys, rows) in keys.chunks(BURST).zip(rows.chunks_mut(BURST)) {
-                    for (home, &key) in homes.iter_mut().zip(keys) {
-                        *home = self.home_bucket(key);
-                    }
-                    let homes = &homes[..keys.len()];
-                    cpu::prefetch(homes.iter().map(|&home| ptr::from_ref(home)), BUCKET_BYTES);
-                    let mut count = 0;
-                    for (at, (home, row)) in homes.iter().zip(&mut *rows).enumerate() {
-                        let slot = home.slot_of(keys[at]);
-                        let is_here = slot < usize::from(home.len);
-                        *row =
-                            select_unpredictable(is_here, home.rows[slot.min(SLOTS - 1)], ABSENT);
-                        displaced[count] = at;
-                        count += usize::from(!is_here & (home.overflows > 0));
-                    }
-                    let next = |&at: &usize| ptr::from_ref(homes[at]).wrapping_add(1);
-                    cpu::prefetch(displaced[..count].iter().map(next), 3 * BUCKET_BYTES);
-                    for &at in &displaced[..count] {
-                        rows[at] = self.find(keys[at]);
-                    }
-                }
-            },
-        )
+    #[inline(always)]
+    pub fn view(&self) -> View<'_> {
+        View { index: self, only: if self.depth == 0 { self.partitions[0].buckets() } else { &[] } }
+    }
+
+    /// Calls `found` with the index of each key of a burst, its shard, and its row or `ABSENT`.
+    ///
+    /// All their buckets are asked for before any is read. Keys that are not in their home bucket
+    /// come last, so that their further cache misses don't delay the others.
+    #[inline(always)]
+    pub fn find_burst<'a>(
+        view_of: impl Fn(usize) -> View<'a>,
+        keys: &[u64],
+        mut found: impl FnMut(usize, usize, u32),
+    ) {
+        let (mut homes, mut shards) = ([&EMPTY; BURST], [0; BURST]);
+        for ((home, shard), &key) in homes.iter_mut().zip(&mut shards).zip(keys) {
+            *shard = shard_of(key) as u8;
+            *home = view_of(shard_of(key)).home(hash(key));
+            cpu::prefetch(*home, BUCKET_BYTES);
+        }
+        let (mut displaced, mut count) = ([0_u8; BURST], 0);
+        for (at, (home, &key)) in homes.iter().zip(keys).enumerate() {
+            let slot = home.slot_of(key);
+            let is_here = slot < usize::from(home.len);
+            if !is_here & (home.overflows > 0) {
+                cpu::prefetch(ptr::from_ref(*home).wrapping_add(1), 2 * BUCKET_BYTES);
+                displaced[count % BURST] = at as u8;
+                count += 1;
+            } else {
+                let row = select_unpredictable(is_here, home.rows[slot.min(SLOTS - 1)], ABSENT);
+                found(at, usize::from(shards[at]) % SHARDS, row);
+            }
+        }
+        for at in displaced[..count].iter().map(|&at| usize::from(at)) {
+            let shard = usize::from(shards[at]) % SHARDS;
+            found(at, shard, view_of(shard).index.find(keys[at]));
+        }
     }
 
     /// The key must have no row yet.
@@ -122,6 +146,14 @@ impl Index {
     pub fn remove(&mut self, key: u64) -> Option<u32> {
         let number = self.partition_of(hash(key));
         self.partitions[number].remove(key)
+    }
+
+    /// Calls `change` with each key and its row number.
+    pub fn renumber(&mut self, mut change: impl FnMut(u64, &mut u32)) {
+        for bucket in self.partitions.iter_mut().flat_map(|it| it.storage.buckets_mut()) {
+            let entries = bucket.keys.into_iter().zip(&mut bucket.rows).take(bucket.len.into());
+            entries.for_each(|(key, row)| change(key, row));
+        }
     }
 
     /// How many buckets a walk over all keys takes.
@@ -158,23 +190,17 @@ impl Index {
         (partition.buckets(), partition.home(hash))
     }
 
-    #[inline(always)]
-    fn home_bucket(&self, key: u64) -> &Bucket {
-        let (buckets, home) = self.home(key);
-        &buckets[home]
-    }
-
     /// Small steps keep a partition at least three fifths full.
     fn grow(&mut self, number: usize) -> io::Result<()> {
         let old = &self.partitions[number];
-        let count = match old.buckets().len() * 5 / 4 {
+        let count = match old.buckets().len() * 5 / 4 + BUCKETS_MIN {
             count if count < BUCKETS_AFTER_SPLIT * 4 / 5 => count,
             count => count.next_multiple_of(HUGE_PAGE_BUCKETS),
         };
         if count > BUCKETS_MAX && old.depth < DEPTH_MAX {
             return self.split(number);
         }
-        let mut new = Partition::new(old.first_hash, old.depth, count)?;
+        let mut new = Partition::new(old.first_hash, old.depth, count, self.salt)?;
         old.entries().for_each(|(key, row)| _ = new.insert(key, row));
         self.partitions[number] = new;
         Ok(())
@@ -183,8 +209,8 @@ impl Index {
     fn split(&mut self, number: usize) -> io::Result<()> {
         let old = &self.partitions[number];
         let (depth, middle) = (old.depth + 1, old.first_hash | 1 << (63 - old.depth));
-        let mut lower = Partition::new(old.first_hash, depth, BUCKETS_AFTER_SPLIT)?;
-        let mut upper = Partition::new(middle, depth, BUCKETS_AFTER_SPLIT)?;
+        let mut lower = Partition::new(old.first_hash, depth, BUCKETS_AFTER_SPLIT, self.salt)?;
+        let mut upper = Partition::new(middle, depth, BUCKETS_AFTER_SPLIT, self.salt)?;
         for (key, row) in old.entries() {
             if hash(key) < middle { &mut lower } else { &mut upper }.insert(key, row);
         }
@@ -200,23 +226,40 @@ impl Index {
     }
 }
 
+impl<'a> View<'a> {
+    #[inline(always)]
+    fn home(self, hash: u64) -> &'a Bucket {
+        if let Some(bucket) = self.only.get(scale(hash, self.only.len())) {
+            return bucket;
+        }
+        let partition = &self.index.partitions[self.index.partition_of(hash)];
+        &partition.buckets()[partition.home(hash)]
+    }
+}
+
 impl Partition {
-    fn new(first_hash: u64, depth: u32, buckets: usize) -> io::Result<Partition> {
+    fn new(first_hash: u64, depth: u32, buckets: usize, salt: u64) -> io::Result<Partition> {
         // Partitions fill at one pace. With one limit, all would grow within a few requests.
-        let load_per_mille = 780 + scale(mix(first_hash), 80);
+        let load_per_mille = 780 + scale(mix(first_hash ^ salt), 80);
         let len_max = buckets * SLOTS * load_per_mille / 1000;
-        let pages = Pages::new(buckets * BUCKET_BYTES, true)?;
-        Ok(Partition { pages, first_hash, depth, len: 0, len_max })
+        let storage = match buckets {
+            ..MAPPED_BUCKETS_MIN => Storage::Heap(vec![EMPTY; buckets].into()),
+            _ => Storage::Mapped(Pages::new(buckets * BUCKET_BYTES, true)?),
+        };
+        Ok(Partition { storage, first_hash, depth, len: 0, len_max })
     }
 
     #[inline(always)]
     fn buckets(&self) -> &[Bucket] {
-        bytemuck::cast_slice(&self.pages)
+        match &self.storage {
+            Storage::Heap(buckets) => buckets,
+            Storage::Mapped(pages) => bytemuck::cast_slice(pages),
+        }
     }
 
     #[inline(always)]
     fn home(&self, hash: u64) -> usize {
-        scale(hash << self.depth, self.pages.len() / BUCKET_BYTES)
+        scale(hash << self.depth, self.buckets().len())
     }
 
     fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
@@ -227,7 +270,7 @@ impl Partition {
     #[inline]
     fn insert(&mut self, key: u64, row: u32) -> usize {
         let (mut at, mut probes) = (self.home(hash(key)), 0);
-        let buckets: &mut [Bucket] = bytemuck::cast_slice_mut(&mut self.pages);
+        let buckets = self.storage.buckets_mut();
         while usize::from(buckets[at].len) == SLOTS {
             buckets[at].overflows = buckets[at].overflows.saturating_add(1);
             (at, probes) = (after(at, buckets), probes + 1);
@@ -242,7 +285,7 @@ impl Partition {
     fn remove(&mut self, key: u64) -> Option<u32> {
         let mut at = self.home(hash(key));
         let (found_at, slot) = locate(self.buckets(), at, key)?;
-        let buckets: &mut [Bucket] = bytemuck::cast_slice_mut(&mut self.pages);
+        let buckets = self.storage.buckets_mut();
         while at != found_at {
             buckets[at].overflows -= u16::from(buckets[at].overflows < u16::MAX);
             at = after(at, buckets);
@@ -253,6 +296,16 @@ impl Partition {
         bucket.rows.swap(slot, bucket.len.into());
         self.len -= 1;
         Some(bucket.rows[usize::from(bucket.len)])
+    }
+}
+
+impl Storage {
+    #[inline(always)]
+    fn buckets_mut(&mut self) -> &mut [Bucket] {
+        match self {
+            Storage::Heap(buckets) => buckets,
+            Storage::Mapped(pages) => bytemuck::cast_slice_mut(pages),
+        }
     }
 }
 
@@ -310,7 +363,7 @@ mod tests {
     fn it_agrees_with_a_map() {
         for seed in 0..20 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut index, mut map) = (Index::new().unwrap(), HashMap::new());
+            let (mut index, mut map) = (Index::new(0).unwrap(), HashMap::new());
             for row in 0..5000 {
                 let key = random.u64(..100 << (seed % 7)).wrapping_sub(5);
                 assert_eq!(index.find(key), map.get(&key).copied().unwrap_or(ABSENT));
@@ -327,7 +380,7 @@ mod tests {
 
     #[test]
     fn parts_stay_small_and_full_even_for_keys_in_their_own_order() {
-        let mut indexes = [Index::new().unwrap(), Index::new().unwrap()];
+        let mut indexes = [Index::new(0).unwrap(), Index::new(0).unwrap()];
         (0..1_500_000).for_each(|row| indexes[0].insert(u64::from(row) << 20, row).unwrap());
         for (key, row) in walk_all(&indexes[0], 1000) {
             assert_eq!(key, u64::from(row) << 20);

@@ -35,15 +35,19 @@ impl ThreadPool {
         (bytes / BYTES_PER_THREAD_MIN).clamp(1, threads)
     }
 
-    /// Runs `work` on all shares, on the caller's thread and any others that are free.
-    pub(crate) fn for_each<T: Send>(&self, shares: Vec<T>, work: impl Fn(T) + Sync) {
-        let (threads, shares) = (shares.len(), Mutex::new(shares.into_iter()));
+    /// Runs `work` on all shares, on the caller's thread and up to `threads - 1` free ones.
+    pub fn for_each<T>(
+        &self,
+        threads: usize,
+        shares: impl Iterator<Item = T> + Send,
+        work: impl Fn(T) + Sync,
+    ) {
+        let shares = Mutex::new(shares);
         let take_shares = || iter::from_fn(|| lock(&shares).next()).for_each(&work);
         self.run_with_helpers(threads, &take_shares, take_shares)
     }
 
     /// Runs `own` on the caller's thread, and meanwhile `help` on up to `threads - 1` free ones.
-    /// `help` must never block, since a change may need its thread.
     pub fn run_with_helpers<T>(
         &self,
         threads: usize,
@@ -107,7 +111,7 @@ mod tests {
         let hold_the_thread = || _ = (both.wait(), both.wait());
         pool.run_with_helpers(2, &hold_the_thread, || {
             both.wait();
-            pool.for_each(vec![1, 2, 4], |share| _ = sum.fetch_add(share, Relaxed));
+            pool.for_each(3, [1, 2, 4].into_iter(), |share| _ = sum.fetch_add(share, Relaxed));
             both.wait();
         });
         assert_eq!(sum.into_inner(), 7);

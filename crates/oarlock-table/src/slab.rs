@@ -1,29 +1,36 @@
-//! The memory of a table's rows. It grows by segments, so a row never moves.
+//! The memory of a shard's rows. It grows by segments, which double up to a largest size.
 //!
 //! A segment holds its rows' values, then their optimizer state, and then their stamps. So a pull
-//! touches as few cache lines and pages as it would with no optimizer.
+//! touches as few cache lines as it would with no optimizer.
 
-use std::io;
 use std::ptr::slice_from_raw_parts_mut;
+use std::{io, iter, mem};
 
-use oarlock_sys::cpu::BURST;
-use oarlock_sys::{Pages, cpu};
+use oarlock_sys::cpu;
 
-use crate::hash::scale;
+use crate::arena::{Arena, Segment};
 use crate::index::ABSENT;
-use crate::pool::ThreadPool;
+use crate::share::Share;
 
-const SEGMENT_BYTES_MAX: usize = 32 << 20;
+/// The first segment has 2 to this power rows. One of a single row could misalign its stamp.
+const FIRST_SHIFT: u32 = 1;
 
-/// Threads take rows in runs of this many, so that they share no cache line.
-const RUN_ROWS: u32 = 16;
+/// Unless two rows take more.
+const SEGMENT_BYTES_MAX: usize = 256 << 10;
+
+/// How many rows before its use a row is prefetched.
+const AHEAD: usize = 16;
+
+/// Is in the stamp of a free row, which so never looks expired.
+pub(crate) const FREE: u64 = 1 << 63;
 
 pub(crate) struct Slab {
     pub(crate) dim: usize,
     pub(crate) state_width: usize,
-    /// A segment has 2 to this power rows.
+    /// The largest segments have 2 to this power rows.
     shift: u32,
-    segments: Vec<Pages>,
+    segments: Vec<Segment>,
+    arena: Arena,
     /// How many rows have ever been in use.
     pub(crate) high_water: u32,
     /// The head of the free list, which is linked through the stamps.
@@ -46,10 +53,11 @@ pub(crate) struct RowMut<'a> {
 type Addresses = (*mut [f32], *mut [f32], *mut u64);
 
 impl Slab {
-    pub fn new(dim: usize, state_width: usize) -> Slab {
-        let shift = (SEGMENT_BYTES_MAX / (4 * (dim + state_width) + 8)).ilog2();
-        assert!(shift > 0, "a segment of one row could misalign its stamp");
-        Slab { dim, state_width, shift, segments: Vec::new(), high_water: 0, first_free: ABSENT }
+    pub fn new(dim: usize, state_width: usize, arena: Arena) -> Slab {
+        let shift =
+            (SEGMENT_BYTES_MAX / (4 * (dim + state_width) + 8)).max(1 << FIRST_SHIFT).ilog2();
+        let segments = Vec::new();
+        Slab { dim, state_width, shift, segments, arena, high_water: 0, first_free: ABSENT }
     }
 
     #[inline(always)]
@@ -64,18 +72,43 @@ impl Slab {
             self.first_free = *self.row(row).stamp as u32;
             return Ok(row);
         }
-        if (self.high_water >> self.shift) as usize == self.segments.len() {
-            // Huge pages would make a small table large.
-            let is_huge = !self.segments.is_empty();
-            self.segments.push(Pages::new(self.row_bytes() << self.shift, is_huge)?);
+        let (segment, shift, _) = self.locate(self.high_water);
+        if segment == self.segments.len() {
+            self.segments.push(self.arena.allocate(self.row_bytes() << shift)?);
         }
         let row = self.high_water;
         self.high_water = row.checked_add(1).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(row)
     }
 
+    /// Forgets the free rows, and returns those below `len`. The caller must move each row from `len`
+    /// on to one of them, and then `truncate`.
+    pub fn take_free_below(&mut self, len: u32) -> Vec<u32> {
+        let first = Some(mem::replace(&mut self.first_free, ABSENT));
+        let next = |&row: &u32| (row != ABSENT).then(|| *self.row(row).stamp as u32);
+        iter::successors(first, next).filter(|&row| row < len).collect()
+    }
+
+    pub fn copy(&mut self, from: u32, to: u32) {
+        let Row { values, state, stamp } = self.row(from);
+        let (floats, stamp, dim) = ([values, state].concat(), *stamp, self.dim);
+        let row = self.row_mut(to);
+        row.values.copy_from_slice(&floats[..dim]);
+        row.state.copy_from_slice(&floats[dim..]);
+        *row.stamp = stamp;
+    }
+
+    pub fn truncate(&mut self, len: u32) {
+        let (kept, row_bytes) =
+            (len.checked_sub(1).map_or(0, |last| self.locate(last).0 + 1), self.row_bytes());
+        for (index, segment) in (kept as u32..).zip(self.segments.drain(kept..)) {
+            segment.release(row_bytes << (index + FIRST_SHIFT).min(self.shift));
+        }
+        self.high_water = len;
+    }
+
     pub fn free(&mut self, row: u32) {
-        *self.row_mut(row).stamp = self.first_free.into();
+        *self.row_mut(row).stamp = FREE | u64::from(self.first_free);
         self.first_free = row;
     }
 
@@ -88,79 +121,76 @@ impl Slab {
 
     #[inline(always)]
     pub fn row_mut(&mut self, row: u32) -> RowMut<'_> {
-        // SAFETY: `self` is borrowed exclusively.
-        unsafe { self.claim(row) }
-    }
-
-    /// Prefetches the values of a burst of rows.
-    #[inline(always)]
-    pub fn prefetch_values(&self, rows: &[u32]) {
-        cpu::prefetch(self.present(rows).map(|it| it.0.cast::<f32>().cast_const()), 4 * self.dim);
-    }
-
-    /// Prefetches the stamps of a burst of rows.
-    #[inline(always)]
-    pub fn prefetch_stamps(&self, rows: &[u32]) {
-        cpu::prefetch(self.present(rows).map(|it| it.2.cast_const()), size_of::<u64>());
-    }
-
-    /// Prefetches the whole of a burst of rows.
-    #[inline(always)]
-    pub fn prefetch(&self, rows: &[u32]) {
-        self.prefetch_values(rows);
-        let state = self.present(rows).map(|it| it.1.cast::<f32>().cast_const());
-        cpu::prefetch(state, 4 * self.state_width);
-        self.prefetch_stamps(rows);
-    }
-
-    /// Calls `change` with each position in `rows` and the row there, on several threads. A row
-    /// that repeats is changed in order, and `ABSENT` is skipped.
-    pub fn update_rows(
-        &mut self,
-        rows: &[u32],
-        pool: &ThreadPool,
-        change: impl Fn(usize, RowMut) + Sync,
-    ) {
-        let threads = pool.threads_for(rows.len() * self.row_bytes());
-        let slab = &*self;
-        pool.for_each(Vec::from_iter(0..threads), |thread| {
-            cpu::vectorized(
-                #[inline(always)]
-                || {
-                    let (positions, rows) = share(rows, thread, threads);
-                    for (positions, rows) in positions.chunks(BURST).zip(rows.chunks(BURST)) {
-                        slab.prefetch(rows);
-                        for (&position, &row) in positions.iter().zip(rows) {
-                            // SAFETY: `self` is borrowed exclusively, and each row has one thread.
-                            change(position as usize, unsafe { slab.claim(row) });
-                        }
-                    }
-                },
-            )
-        });
-    }
-
-    /// # Safety
-    /// Nothing else may use the row while the result lives.
-    #[inline(always)]
-    unsafe fn claim(&self, row: u32) -> RowMut<'_> {
         let (values, state, stamp) = self.addresses(row);
-        // SAFETY: they lie apart in a segment, and the caller promises the rest.
+        // SAFETY: they lie apart in a segment of this slab's alone, which is borrowed exclusively.
         unsafe { RowMut { values: &mut *values, state: &mut *state, stamp: &mut *stamp } }
     }
 
     #[inline(always)]
-    fn present(&self, rows: &[u32]) -> impl Iterator<Item = Addresses> {
-        rows.iter().filter(|&&row| row != ABSENT).map(|&row| self.addresses(row))
+    pub fn prefetch_stamp(&self, row: u32) {
+        if row != ABSENT {
+            cpu::prefetch(self.addresses(row).2, size_of::<u64>());
+        }
+    }
+
+    /// Calls `read` with each key, its row's number and that row.
+    pub fn for_each_row(&self, entries: &[(u64, u32)], mut read: impl FnMut(u64, u32, Row)) {
+        entries.iter().take(AHEAD).for_each(|it| self.prefetch(it.1));
+        for (at, &(key, row)) in entries.iter().enumerate() {
+            entries.get(at + AHEAD).into_iter().for_each(|it| self.prefetch(it.1));
+            read(key, row, self.row(row));
+        }
+    }
+
+    /// Calls `change` with each index of `rows`, the row there, and that key's `width` floats of the
+    /// share. `ABSENT` is skipped.
+    #[inline(always)]
+    pub fn update_rows(
+        &mut self,
+        rows: &[u32],
+        (share, width): (Share, usize),
+        change: impl Fn(usize, RowMut, &[f32]),
+    ) {
+        cpu::vectorized(
+            #[inline(always)]
+            || {
+                for ahead in 0..rows.len() + AHEAD {
+                    if let Some(&row) = rows.get(ahead).filter(|&&row| row != ABSENT) {
+                        self.prefetch(row);
+                        cpu::prefetch(share.row(ahead, width).as_ptr(), 4 * width);
+                    }
+                    let at = ahead.wrapping_sub(AHEAD);
+                    if let Some(&row) = rows.get(at).filter(|&&row| row != ABSENT) {
+                        change(at, self.row_mut(row), share.row(at, width));
+                    }
+                }
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, row: u32) {
+        let (values, state, stamp) = self.addresses(row);
+        cpu::prefetch(values.cast::<f32>(), 4 * self.dim);
+        cpu::prefetch(state.cast::<f32>(), 4 * self.state_width);
+        cpu::prefetch(stamp, size_of::<u64>());
+    }
+
+    /// A row's segment, that segment's shift, and the row's index within it.
+    #[inline(always)]
+    fn locate(&self, row: u32) -> (usize, u32, usize) {
+        let number = row as usize + (1 << FIRST_SHIFT);
+        let shift = number.ilog2().min(self.shift);
+        ((number >> shift) + (shift - FIRST_SHIFT) as usize - 1, shift, number & ((1 << shift) - 1))
     }
 
     /// All are aligned, since a segment has an even number of rows.
     #[inline(always)]
     fn addresses(&self, row: u32) -> Addresses {
-        let values = self.segments[(row >> self.shift) as usize].start().cast::<f32>();
-        let state = values.wrapping_add(self.dim << self.shift);
-        let stamps = state.wrapping_add(self.state_width << self.shift).cast::<u64>();
-        let within = row as usize & ((1 << self.shift) - 1);
+        let (segment, shift, within) = self.locate(row);
+        let values = self.segments[segment].start().cast::<f32>();
+        let state = values.wrapping_add(self.dim << shift);
+        let stamps = state.wrapping_add(self.state_width << shift).cast::<u64>();
         (
             slice_from_raw_parts_mut(values.wrapping_add(within * self.dim), self.dim),
             slice_from_raw_parts_mut(
@@ -170,19 +200,4 @@ impl Slab {
             stamps.wrapping_add(within),
         )
     }
-}
-
-/// The positions in `rows` that are one thread's, and the rows there. The choice is random, so the
-/// loop does not branch on it.
-#[inline(always)]
-fn share(rows: &[u32], thread: usize, threads: usize) -> (Vec<u32>, Vec<u32>) {
-    let (mut positions, mut count) = (vec![0; rows.len()], 0);
-    for (position, &row) in (0..).zip(rows) {
-        let hash = u64::from(row / RUN_ROWS).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        positions[count] = position;
-        count += usize::from((scale(hash, threads) == thread) & (row != ABSENT));
-    }
-    positions.truncate(count);
-    let rows = positions.iter().map(|&position| rows[position as usize]).collect();
-    (positions, rows)
 }

@@ -10,7 +10,7 @@
 use std::hint::select_unpredictable;
 
 use crate::definition::Optimizer;
-use crate::pool::ThreadPool;
+use crate::share::Share;
 use crate::slab::{RowMut, Slab};
 
 const LANES: usize = 16;
@@ -23,8 +23,7 @@ pub(crate) struct Step<'a> {
     pub(crate) number: u64,
     pub(crate) is_dense: bool,
     pub(crate) rows: &'a [u32],
-    pub(crate) gradients: &'a [f32],
-    pub(crate) pool: &'a ThreadPool,
+    pub(crate) gradients: Share<'a>,
 }
 
 impl Step<'_> {
@@ -98,7 +97,7 @@ impl Step<'_> {
     fn each_value<const N: usize>(
         &self,
         slab: &mut Slab,
-        formula: impl Fn(f32, [f32; N], f32) -> (f32, [f32; N]) + Copy + Sync,
+        formula: impl Fn(f32, [f32; N], f32) -> (f32, [f32; N]) + Copy,
     ) {
         self.each_row(
             slab,
@@ -107,15 +106,14 @@ impl Step<'_> {
         )
     }
 
-    fn each_row(&self, slab: &mut Slab, change: impl Fn(RowMut, &[f32]) + Sync) {
-        let dim = slab.dim;
+    fn each_row(&self, slab: &mut Slab, change: impl Fn(RowMut, &[f32])) {
         slab.update_rows(
             self.rows,
-            self.pool,
+            (self.gradients, slab.dim),
             #[inline(always)]
-            |at, row| {
+            |_, row, gradient| {
                 *row.stamp = self.number;
-                change(row, &self.gradients[at * dim..][..dim])
+                change(row, gradient)
             },
         )
     }

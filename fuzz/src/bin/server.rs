@@ -1,4 +1,4 @@
-//! All that a parameter server reads. The first byte chooses: requests, a log, or a checkpoint.
+//! All that a parameter server reads. The first byte chooses: requests, a folder, or a checkpoint.
 
 #![no_main]
 
@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let folder = folder();
     match choice % 3 {
         0 => serve(steps(input), &folder),
-        1 => replay(steps(input)),
+        1 => replay(steps(input), &folder),
         _ => steps(input).take(1).for_each(|fuzzed| load(fuzzed, &folder)),
     }
     let _ = fs::remove_dir_all(folder);

@@ -45,10 +45,14 @@ def start_pulls(pulls: Sequence[tuple[ps.SparseTable, Keys, bool]]) -> list[Tabl
 
 def start_steps(
     steps: Sequence[tuple[ps.SparseTable, Keys, Matrix, float]],
-) -> "Iterator[Work[None]]":
-    """Each is a table, its keys, their gradients, and the factor of its declared rate."""
+) -> "Iterator[tuple[list[int], Work[None]]]":
+    """Each is a table, its keys, their gradients, and the factor of its declared rate.
+
+    Each call comes with the indices of its steps.
+    """
     for indices in _calls([it[0] for it in steps]):
-        yield _native.start_steps([(steps[it][0]._core, *steps[it][1:]) for it in indices])
+        own = [(steps[it][0]._core, *steps[it][1:]) for it in indices]
+        yield indices, _native.start_steps(own)
 
 
 def _calls(tables: Sequence[ps.SparseTable]) -> list[list[int]]:

@@ -128,6 +128,8 @@ class Rows(abc.ABC):
         self.state = State.OPEN
         # The optimizer that is in its step, and so must not see the gradient.
         self.hidden_from: object = None
+        # After a step that failed and may be repeated: whether this rank's share was applied.
+        self.was_sent: bool | None = None
         self._pid = os.getpid()
         self._has_trained = self._has_gathered = False
         self._passes = self._missed_steps = 0
@@ -222,7 +224,8 @@ class Rows(abc.ABC):
         if not self.can_learn:
             return
         holder = next((it for it in self.tied() if it.gradient), self)
-        if holder.hidden_from is not None:  # Its step raised, or evaluates a closure again.
+        # Its step raised, or evaluates a closure again.
+        if holder.hidden_from is not None or holder.was_sent is not None:
             holder.drop()
         holder.gradient.add(keys, rows)
         holder.ranks, holder._has_gathered = ranks, True
@@ -253,17 +256,25 @@ class Rows(abc.ABC):
 
     def drop(self) -> None:
         self.gradient.clear()
-        self._for_hooks, self.hidden_from, self._passes = [], None, 0
+        self._for_hooks, self.hidden_from, self.was_sent, self._passes = [], None, None, 0
         if not self.is_stepped:
             self.state = State.OPEN
         awaiting_step.discard(self)
 
     def note_step(self, state: State) -> None:
-        self.state = state
+        self.state, self.was_sent = state, None
         self._has_trained |= bool(self.gradient)
         self._passes = self._missed_steps = 0
         self._lookups.end_step()
         awaiting_step.discard(self)
+
+    def note_failed_step(self, *, was_sent: bool) -> None:
+        """The gradient stays for a repeat, until another backward pass."""
+        self.state, self.was_sent = State.OPEN, was_sent
+
+    def end_program_step(self) -> None:
+        if self.was_sent is None:
+            self.drop()
 
     def note_missed_step(self) -> None:
         awaiting_step.discard(self)

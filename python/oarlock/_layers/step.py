@@ -89,39 +89,50 @@ class Step:
                 "was stepped: check the loss, or if it is scaled, step through the scaler"
             )
         try:
-            self._send(self._share, skipped=False)
+            failure, sent = self._send(self._share, skipped=False)
         except BaseException:
-            # Some tables may have taken theirs, and must not get it twice.
+            # An interrupted push goes on, so the tables must not get it twice.
             for layer in self._layers:
                 layer.drop()
             raise
+        if failure:
+            for layer in self._layers:
+                layer.note_failed_step(was_sent=layer in sent)
+            raise failure
 
     def skip(self, trainers_that_skip: int = 1) -> None:
         """Pushes no gradients."""
-        self._send(lambda push: _placeholder(push, trainers_that_skip), skipped=True)
+        failure, _ = self._send(lambda push: _placeholder(push, trainers_that_skip), skipped=True)
+        if failure:
+            raise failure
 
-    def _send(self, share: Callable[[_Push], Part | None], *, skipped: bool) -> None:
+    def _send(
+        self, share: Callable[[_Push], Part | None], *, skipped: bool
+    ) -> tuple[Exception | None, set[Rows]]:
+        """Any rank's failure, and the layers of which this rank's share has been applied."""
         by_optimizer = State.SKIPPED_BY_OPTIMIZER if skipped else State.PUSHED_BY_OPTIMIZER
+        sent = {it for it in self._layers if it.was_sent}
         for layer in self._layers:
             layer.note_step(State.STEPPED_BY_PROGRAM if self._by_program else by_optimizer)
         failure, started = None, []
         try:
-            shares = [(it, share(it)) for it in self._pushes]
-            steps = [(it.table, *part, it.first.lr_factor) for it, part in shares if part]
-            for work in start_steps(steps):
-                started.append(work)
+            due = (it for it in self._pushes if it.first.layer not in sent)
+            shares = [(it, part) for it in due if (part := share(it))]
+            steps = [(it.table, *part, it.first.lr_factor) for it, part in shares]
+            for indices, work in start_steps(steps):
+                started.append(([shares[it][0].first.layer for it in indices], work))
         except Exception as error:
             failure = error
-        for work in started:
+        for layers, work in started:
             try:
                 work.wait()
+                sent.update(layers)
             except Exception as error:
                 failure = failure or error
         # This also keeps each rank's next pull behind the others' pushes.
         for ranks in dict.fromkeys(it.ranks for it in self._pushes if it.gradient and not skipped):
             failure = _any_failure(ranks, failure) if ranks else failure
-        if failure:
-            raise failure
+        return failure, sent
 
     def _share(self, push: _Push) -> Part | None:
         """What this rank pushes, so that the table gets the mean of all trainers' gradients."""

@@ -6,7 +6,7 @@ import itertools
 import weakref
 from collections.abc import Iterable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from oarlock import Mismatch, _native
 from oarlock.ps import _definition, _launcher
@@ -127,9 +127,25 @@ class Client:
         """Writes a checkpoint of all tables into the servers' folders. `load` returns `meta`."""
         self._core.save(name, meta)
 
-    def load(self, name: str) -> bytes:
-        """Replaces all tables with those of a checkpoint, and returns its `meta`."""
-        return self._core.load(name)
+    def load(
+        self,
+        name: str,
+        *,
+        tables: Iterable[str] | str | None = None,
+        others: Literal["keep", "drop"] | None = None,
+    ) -> bytes:
+        """Replaces the tables with those of a checkpoint, and returns its `meta`.
+
+        If the servers have tables that it lacks, `others` must say what becomes of them. With
+        `tables`, just those are loaded, and all others are kept.
+        """
+        if others not in (None, "keep", "drop"):
+            raise ValueError(f'others must be "keep" or "drop", not {others!r}')
+        if tables is None:
+            return self._core.load(name, None if others is None else others == "keep")
+        if others == "drop":
+            raise ValueError("loading single tables keeps the others: use drop() for those")
+        return self._core.load_tables(name, [tables] if isinstance(tables, str) else list(tables))
 
     def checkpoints(self) -> list[str]:
         """The names of the complete checkpoints, oldest first."""

@@ -49,7 +49,7 @@ pub struct Options {
     #[arg(long, value_name = "WHEN", value_parser = parse_sync)]
     sync: Option<SyncPolicy>,
 
-    /// Refuse new rows once the tables take this much, such as 8G
+    /// What tables and requests may take, such as 8G. Without it, what the system allows
     #[arg(long, value_name = "SIZE", value_parser = size::parse_bytes)]
     memory_limit: Option<usize>,
 
@@ -57,7 +57,7 @@ pub struct Options {
     #[arg(long, value_parser = value::count)]
     threads: Option<usize>,
 
-    /// Compact the log once it is past this size, and twice that of the tables [default: 64M]
+    /// Let the folder take this much, or 4 times the tables if that is more [default: 64M]
     #[arg(long, value_name = "SIZE", value_parser = size::parse_bytes)]
     compact_after: Option<usize>,
 

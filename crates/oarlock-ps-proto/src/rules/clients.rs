@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use oarlock_base::{Error, Result};
 
-use crate::message::{Hello, Welcome};
+use crate::dedup::EditId;
+use crate::message::Hello;
 use crate::state::State;
 
 /// The least time that the clients of a server that has just started have to reconnect.
@@ -31,10 +32,29 @@ struct Absence {
     joined_at: Instant,
 }
 
+/// A client sends its lost edits in order, and before any other request for a decision.
+#[derive(Clone, Copy)]
+pub(super) enum Asking {
+    Nothing,
+    /// To restore the edit of this number. With the lost decision's sequence number, unless it waits for
+    /// another source of that.
+    Restore(u64, Option<u64>),
+    /// For a new decision on this edit, or with none for a catch-up.
+    Decision(Option<u64>),
+}
+
 pub struct ClientState {
     pub hello: Hello,
     /// The number of its last edit that was applied or refused.
-    pub handled: u64,
+    handled: u64,
+    /// The number of its staged edit, while it waits for that to be decided.
+    waiting: Option<u64>,
+    /// How many of that edit's pieces may be applied.
+    pub(super) end: usize,
+    /// With one server, the number of the edit that it has sent to be restored, until that ends.
+    restoring: Option<u64>,
+    /// What it has last asked the leader on this connection.
+    pub(super) asking: Asking,
     /// The load generation that it puts on its edits.
     pub generation: u64,
     /// When it joined. A worker that was lost earlier counts as late for it, not as dead.
@@ -60,20 +80,23 @@ impl Clients {
     }
 
     /// Replaces the client's earlier connection, if it has one.
-    pub fn connect(&mut self, hello: &Hello, state: &State, now: Instant) -> Result<Welcome> {
+    pub(super) fn connect(&mut self, hello: &Hello, state: &State, now: Instant) -> Result<()> {
         let earlier = self.connected.get(&hello.client);
         if earlier.is_some_and(|it| it.hello.server_index != hello.server_index) {
             return Err(Error::argument("it is in the list of servers twice: list each once"));
         }
-        let (membership, last_applied) = (state.membership.clone(), state.dedup.last(hello.client));
         let absence = self.disconnected.remove(&hello.client);
         let joined_at = earlier.map(|it| it.since).or(absence.map(|it| it.joined_at));
         // A client that has a list of servers, and yet is unknown, joined before a restart.
         let is_new = hello.server_ids.is_empty();
         let client = ClientState {
             hello: hello.clone(),
-            handled: last_applied,
-            generation: membership.generation,
+            handled: hello.first_open.saturating_sub(1),
+            waiting: None,
+            end: 0,
+            restoring: None,
+            asking: Asking::Nothing,
+            generation: state.membership.generation,
             since: joined_at.unwrap_or(if is_new { now } else { self.started_at }),
             heard_at: now,
             closed_at: None,
@@ -81,7 +104,7 @@ impl Clients {
         };
         self.last_joined_at = self.last_joined_at.max(client.since);
         self.connected.insert(hello.client, client);
-        Ok(Welcome { server_id: state.server_id, membership, last_applied, kept: None })
+        Ok(())
     }
 
     /// The client is gone unless it reconnects within `grace` of `since`, when it was cut off.
@@ -147,6 +170,65 @@ impl Clients {
         self.connected.get(&client).map_or(self.started_at, |it| it.since)
     }
 
+    pub fn is_connected(&self, client: u64) -> bool {
+        self.connected.contains_key(&client)
+    }
+
+    /// The number of the edit for whose decision a client waits.
+    pub fn waiting(&self, client: u64) -> Option<u64> {
+        self.connected.get(&client)?.waiting
+    }
+
+    /// Returns whether it was waiting for this edit before.
+    pub(super) fn note_waiting(&mut self, client: u64, number: u64, end: usize) -> bool {
+        let Some(it) = self.connected.get_mut(&client) else { return false };
+        it.end = end;
+        it.waiting.replace(number) == Some(number)
+    }
+
+    pub(super) fn stop_waiting(&mut self, client: u64) {
+        self.connected.entry(client).and_modify(|it| it.waiting = None);
+    }
+
+    pub(super) fn note_handled(&mut self, EditId { client, number }: EditId) {
+        if let Some(it) = self.connected.get_mut(&client) {
+            (it.handled, it.waiting) =
+                (it.handled.max(number), it.waiting.filter(|it| *it > number));
+            it.restoring.take_if(|it| *it == number);
+        }
+    }
+
+    /// Notes that a client has sent an edit to be restored, with later ones behind it.
+    pub(super) fn note_restoring(&mut self, EditId { client, number }: EditId) {
+        self.connected.entry(client).and_modify(|it| it.restoring = Some(number));
+    }
+
+    /// Whether an earlier edit on this connection has timed out unrestored. It would pass for refused
+    /// once this one had ended.
+    pub(super) fn overtakes(&self, EditId { client, number }: EditId) -> bool {
+        self.connected.get(&client).and_then(|it| it.restoring).is_some_and(|it| it < number)
+    }
+
+    pub(super) fn note_asking(&mut self, client: u64, asking: Asking) {
+        self.connected.entry(client).and_modify(|it| it.asking = asking);
+    }
+
+    /// Whether an edit's client will not send it again, although it lives.
+    pub(super) fn has_given_up(&self, EditId { client, number }: EditId, state: &State) -> bool {
+        let handled = self.connected.get(&client).map_or(0, |it| it.handled);
+        handled.max(state.dedup.last(client)) >= number
+    }
+
+    /// The clients that have decided edits which the log lacks, and have yet to restore them.
+    pub(super) fn owing<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a ClientState> {
+        self.connected.values().filter(|ClientState { hello, asking, .. }| {
+            let id = EditId { client: hello.client, number: hello.last_decided };
+            !matches!(asking, Asking::Decision(_))
+                && hello.is_member(&state.membership)
+                && !self.has_given_up(id, state)
+        })
+    }
+
     pub fn count(&self) -> usize {
         self.connected.len()
     }
@@ -160,10 +242,10 @@ impl Clients {
         self.absence(client).filter(|it| now - it.began_at >= it.grace).map(|it| it.began_at)
     }
 
-    /// For how long a client has been cut off. `None` if it is connected, or gone.
-    pub(super) fn cut_off_for(&self, client: u64, now: Instant) -> Option<Duration> {
-        let absence = self.absence(client)?;
-        Some(now - absence.began_at).filter(|time| *time < absence.grace)
+    /// Whether a client can't be expected to send an edit again. That it has closed its connections
+    /// proves nothing here, since its process may connect again after a timeout.
+    pub(super) fn is_lost(&self, client: u64, now: Instant) -> bool {
+        self.absence(client).is_some_and(|it| now - it.began_at >= self.restart_grace)
     }
 
     fn absence(&self, client: u64) -> Option<Absence> {

@@ -8,11 +8,12 @@ use oarlock_table::{Definition, Header, hash_key};
 
 use super::clients::Clients;
 use super::handover::Handover;
-use super::pause::Pause;
-use super::steps::Steps;
+use super::recovery::Recovery;
 use super::workers::Workers;
-use crate::message::{Hello, Poll, ServerInfo, blocked};
-use crate::state::{Membership, Record, State};
+use crate::dedup::EditId;
+use crate::message::{Hello, Poll, ServerInfo, Welcome, blocked};
+use crate::record::{Membership, Record};
+use crate::state::State;
 
 /// How long a load waits for the other clients to hear of it. A stopped client may take longer, and
 /// then has one push refused needlessly.
@@ -21,12 +22,37 @@ const GENERATION_ACK_LIMIT: Duration = Duration::from_secs(2);
 /// The silence after which a server drops a client's connection. The client may still come back.
 pub const SILENCE_MAX: Duration = Duration::from_secs(4);
 
+/// A server's state and its log.
+pub trait Journal {
+    fn state(&self) -> &State;
+
+    /// The last sequence number that is on disk, or that will never be promised to be.
+    fn synced(&self) -> u64;
+
+    /// Logs a record that has no payload and applies it, or does neither.
+    fn commit(&mut self, record: Record) -> Result<()>;
+
+    /// Forgets a staged edit, even if that can't be logged. One that a restart brings back is
+    /// decided only if its client asks again.
+    fn discard(&mut self, id: EditId);
+}
+
 pub struct Coordinator {
     pub clients: Clients,
-    pub pause: Pause,
-    pub steps: Steps,
     /// Whether a client is staging a checkpoint. Only one may at a time.
     pub is_loading: bool,
+    /// The client for whose load the leader decides nothing.
+    pub freezer: Option<u64>,
+    pub(super) recovery: Recovery,
+    pub(super) incarnation: u64,
+    /// The leader's incarnation, as a follower has last been told.
+    pub(super) leader: u64,
+    /// See `Position::token`.
+    pub(super) token: u64,
+    /// Whether this incarnation has made a decision.
+    pub(super) has_decided: bool,
+    /// The sequence number of the decision that changes, or follows a change of, the tables or slots.
+    pub(super) last_alteration: u64,
     /// By table.
     pub(super) handovers: HashMap<String, Handover>,
     /// How long a push waits for another client to release its worker's slot.
@@ -34,18 +60,39 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    pub fn new(peer_timeout: Duration, now: Instant) -> Coordinator {
-        let (clients, pause, steps) =
-            (Clients::new(peer_timeout, now), Pause::default(), Steps::default());
-        let slot_timeout = peer_timeout.min(SILENCE_MAX) + Duration::from_secs(2);
+    /// `incarnation` must be random. `was_stopped` says that the log was synced when it last ended.
+    pub fn new(peer_timeout: Duration, incarnation: u64, was_stopped: bool, now: Instant) -> Self {
         Coordinator {
-            clients,
-            pause,
-            steps,
+            clients: Clients::new(peer_timeout, now),
             is_loading: false,
+            freezer: None,
+            recovery: Recovery::new(was_stopped, now),
+            incarnation,
+            leader: 0,
+            token: incarnation,
+            has_decided: false,
+            last_alteration: 0,
             handovers: HashMap::new(),
-            slot_timeout,
+            slot_timeout: peer_timeout.min(SILENCE_MAX) + Duration::from_secs(2),
         }
+    }
+
+    /// Replaces the client's earlier connection, if it has one.
+    pub fn connect(&mut self, hello: &Hello, state: &State, now: Instant) -> Result<Welcome> {
+        self.clients.connect(hello, state, now)?;
+        let last_applied = state.dedup.last(hello.client);
+        if last_applied < hello.last_decided {
+            self.recovery.note_loss();
+        }
+        Ok(Welcome {
+            server_id: state.server_id,
+            membership: state.membership.clone(),
+            last_applied,
+            seq: state.seq,
+            staged: state.staged.get(&hello.client).map(|it| it.edit.number),
+            incarnation: self.incarnation,
+            kept: None,
+        })
     }
 
     pub fn server_info(&self, client: u64, state: &State) -> ServerInfo {
@@ -53,52 +100,63 @@ impl Coordinator {
         ServerInfo {
             server_id: state.server_id,
             membership: state.membership.clone(),
-            has_tables: !state.tables.is_empty(),
-            user: others.find(|it| it.hello.is_member(state)).map(|it| it.hello.process.clone()),
+            tables: state.tables.keys().cloned().collect(),
+            seq: state.seq,
+            user: others
+                .find(|it| it.hello.is_member(&state.membership))
+                .map(|it| it.hello.process.clone()),
             is_loading: self.is_loading,
+            is_frozen: self.freezer == Some(client),
         }
     }
 
     /// A server takes a new list of servers only while nothing depends on its old one.
-    pub fn assign_servers(&self, client: u64, server_ids: &[u64], state: &State) -> Option<Record> {
+    pub fn assign_servers(
+        &mut self,
+        client: u64,
+        ids: &[u64],
+        seq: u64,
+        state: &State,
+    ) -> Vec<Record> {
         let info = self.server_info(client, state);
-        (info.membership.server_ids != server_ids && info.is_free()).then(|| {
-            Record::SetMembership(Membership { server_ids: server_ids.into(), generation: 0 })
-        })
+        if info.membership.server_ids == ids || !info.is_free() {
+            return Vec::new();
+        }
+        self.begin_sequence(Membership { server_ids: ids.into(), generation: 0 }, seq).into()
     }
 
-    /// The record that creates a declared table. `None` if it exists with this definition.
-    pub fn declare(
-        hello: &Hello,
+    /// The records with which a server goes on from `seq`, among these servers.
+    pub fn begin_sequence(&mut self, membership: Membership, seq: u64) -> [Record; 2] {
+        // It may have been a follower.
+        (self.token, self.last_alteration) = (self.incarnation, 0);
+        [
+            Record::Sequence { seq, last_void: 0, unsettled: Vec::new() },
+            Record::SetMembership(membership),
+        ]
+    }
+
+    /// The declared table, if it exists. It is an error if its definition is another.
+    pub fn declared<'a>(
         table: &str,
         mut definition: Definition,
-        id: u64,
-        state: &State,
-    ) -> Result<Option<Record>> {
-        hello.check_member(state)?;
-        let existing = state.tables.get(table).map(|it| &it.header);
-        let seed = existing.and_then(|it| it.definition.init.seed());
-        definition.init = definition.init.or_seed(seed.unwrap_or_else(|| hash_key(table)));
-        match existing {
-            None => {
-                let header = Header::new(definition, id);
-                Ok(Some(Record::Define { table: table.into(), header }))
-            }
-            Some(existing) if existing.definition != definition => Err(errors::mismatch(format!(
-                "the table exists, and {}. Give all clients the same definition, open it by its \
-                 name alone, or drop it",
-                existing.definition.differences(&definition).join("; ")
-            ))),
-            Some(existing) if existing.id != id && hello.server_index > 0 => Err(errors::mismatch(
-                "it has another table of this name than the first server has, as after a drop that \
-                 was cut short. Drop the table, or load a checkpoint",
-            )),
-            Some(_) => Ok(None),
+        state: &'a State,
+    ) -> Result<Option<&'a Header>> {
+        let Some(existing) = state.tables.get(table) else { return Ok(None) };
+        definition.init = definition
+            .init
+            .or_seed(existing.definition.init.seed().unwrap_or_else(|| hash_key(table)));
+        if existing.definition == definition {
+            return Ok(Some(existing));
         }
+        Err(errors::mismatch(format!(
+            "the table exists, and {}. Give all clients the same definition, open it by its name \
+             alone, or drop it",
+            existing.definition.differences(&definition).join("; ")
+        )))
     }
 
     /// Forgets the workers of the tables that were dropped. Call it before a table is defined.
-    pub fn forget_dropped(&mut self, state: &State) {
+    pub(super) fn forget_dropped(&mut self, state: &State) {
         self.handovers.retain(|table, _| state.tables.contains_key(table));
     }
 
@@ -111,11 +169,20 @@ impl Coordinator {
         state: &State,
         now: Instant,
     ) -> Vec<Record> {
-        self.workers(table, state, now).register(hello)
+        let records = self.workers(table, state, now).register(hello);
+        if !records.is_empty() {
+            self.note_alteration(state);
+        }
+        records
+    }
+
+    /// The next decision must be on disk before anybody hears of it.
+    pub(super) fn note_alteration(&mut self, state: &State) {
+        self.last_alteration = state.seq.saturating_add(1);
     }
 
     /// Notes that an edit of this table has waited until its timeout.
-    pub fn note_timeout(&mut self, table: &str) {
+    pub(super) fn note_timeout(&mut self, table: &str) {
         self.handovers.get_mut(table).into_iter().for_each(|it| it.has_timed_out = true);
     }
 
@@ -130,11 +197,14 @@ impl Coordinator {
         if self.is_loading { blocked("another client's load") } else { Ok(()) }
     }
 
-    /// The last records of a load: the workers' slots, and the edits that were applied during the
-    /// staging, which may yet be sent again.
-    pub fn finish_load(&mut self, staged: &State, state: &State, now: Instant) -> Vec<Record> {
-        let slots = |table: &String| self.workers(table, state, now).after_load();
-        staged.tables.keys().map(slots).chain([state.identity(staged.membership.clone())]).collect()
+    /// The workers' slots, as the last records of a load of these tables.
+    pub fn slots_after_load<'a>(
+        &mut self,
+        tables: impl Iterator<Item = &'a String>,
+        state: &State,
+        now: Instant,
+    ) -> Vec<Record> {
+        tables.map(|table| self.workers(table, state, now).after_load()).collect()
     }
 
     /// Ready once all clients but the `loader` have acknowledged its load, or it has `waited` enough.

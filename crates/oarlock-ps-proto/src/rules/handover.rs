@@ -11,7 +11,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use crate::state::WorkerSlots;
+use crate::edit::WorkerSlots;
 
 const REPLACED_MAX: usize = 1 << 16;
 

@@ -1,19 +1,20 @@
-//! When a request may go ahead, and which records it writes: the rules for clients, workers,
-//! synchronous steps and saves.
+//! When a request may go ahead, and which records it writes: the rules for clients, workers, steps
+//! and recovery.
 //!
-//! They have no socket, lock or clock. The caller passes the `State` and the time, commits the
-//! records that it gets back, and polls a blocked request again after any change.
+//! They have no socket, lock or clock. The caller passes a `Journal` and the time, and polls a blocked
+//! request again after any change.
 
 mod clients;
 mod coordinator;
-mod edit;
+mod decide;
+mod follow;
 mod handover;
-mod pause;
+mod recovery;
 mod steps;
 #[cfg(test)]
 mod tests;
 mod workers;
 
 pub use clients::ClientState;
-pub use coordinator::{Coordinator, SILENCE_MAX};
-pub use edit::{Action, PendingEdit};
+pub use coordinator::{Coordinator, Journal, SILENCE_MAX};
+pub use decide::Ask;

@@ -8,8 +8,10 @@ use oarlock_base::{Error, ErrorKind, errors, format};
 use super::clients::Clients;
 use super::handover::{Handover, Newcomers};
 use crate::dedup::DedupTable;
+use crate::edit::{WorkerSlot, WorkerSlots};
 use crate::message::{Hello, NotReady, Poll};
-use crate::state::{Record, State, WorkerSlot, WorkerSlots};
+use crate::record::Record;
+use crate::state::State;
 
 /// A view of one table's workers at one time.
 pub(super) struct Workers<'a> {
@@ -32,7 +34,7 @@ impl<'a> Workers<'a> {
         handovers: &'a mut HashMap<String, Handover>,
         now: Instant,
     ) -> Workers<'a> {
-        let count = state.tables.get(table).and_then(|it| it.header.definition.mode.workers());
+        let count = state.tables.get(table).and_then(|it| it.definition.mode.workers());
         let (slots, generation) = (state.slots(table), state.membership.generation);
         // `entry` would copy the name in each poll.
         if !handovers.contains_key(table) {
@@ -94,7 +96,7 @@ impl<'a> Workers<'a> {
         // A server that restarts forgets who has pushed, and whom that has replaced.
         let may_be_successor = |slot: &WorkerSlot| {
             self.clients.joined_at(hello.client) == self.clients.started_at
-                && [hello.client, slot.client].iter().all(|it| self.dedup.last(*it) > 0)
+                && [hello.client, slot.client].iter().all(|it| self.dedup.is_writer(*it))
                 && !self.is_vacant(slot)
         };
         match self.slots.get(&worker) {
@@ -194,7 +196,7 @@ impl<'a> Workers<'a> {
         slots.retain(|_, slot| slot.client == client);
         slots.values_mut().for_each(|slot| slot.has_left = true);
         let (&worker, any) = slots.first_key_value()?;
-        let is_reader = self.dedup.last(client) == 0;
+        let is_reader = !self.dedup.is_writer(client);
         let next = self.handover.next_in_line.get(&worker).filter(|it| is_reader && **it != client);
         if let Some(next) = next.and_then(|it| self.clients.connected.get(it)) {
             let (client, process) = (next.hello.client, next.hello.process.clone());

@@ -72,17 +72,17 @@ impl Reader {
         Ok(Reader { contents, meta, source, layout, data_offset, checksums, run: 0, row: 0 })
     }
 
-    /// The bytes of all chunks.
-    pub fn rows_bytes(&self) -> u64 {
-        self.layout.checksums_offset
-    }
-
-    /// The next chunk, with its table and its section.
-    pub fn next(&mut self) -> Result<Option<(String, Section, Payload)>> {
+    /// The next chunk of a table that `is_wanted`, with that table and its section.
+    pub fn next(
+        &mut self,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Option<(String, Section, Payload)>> {
         while let Some(run) = self.layout.runs.get_mut(self.run) {
             let row_bytes: usize = run.columns.iter().map(|column| column.row_bytes).sum();
             let rows = (run.rows - self.row).min((4 * CHUNK_BYTES / row_bytes) as u64) as usize;
-            if rows > 0 {
+            if !is_wanted(&run.table) {
+                // It is neither read nor checked.
+            } else if rows > 0 {
                 let floats = vec![0.0; rows * (row_bytes - 16) / 4];
                 let mut chunk = Payload { words: vec![0; 2 * rows], floats };
                 run.transfer(&mut chunk, |into, at| self.source.read(into, self.data_offset + at))?;

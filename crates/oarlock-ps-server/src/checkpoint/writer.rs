@@ -1,29 +1,29 @@
 //! Writing a part's bytes.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use oarlock_ps_proto::{Contents, Part, State, TableShare};
-use oarlock_table::{Section, Table};
+use oarlock_ps_proto::{Contents, Part, TableShare};
+use oarlock_table::{Header, Section};
 
 use super::layout::Layout;
+use crate::snapshot::Snapshot;
 
-/// Gets the bytes written and the total, and may cancel by failing.
-type OnProgress<'a> = &'a mut dyn FnMut(u64, u64) -> io::Result<()>;
-
+/// `on_progress` gets the bytes written and the total, and may cancel by failing.
 pub(crate) fn fill(
     file: &File,
-    state: &State,
+    (tables, snapshot): (BTreeMap<String, Header>, Snapshot),
     part: &Part,
     meta: &[u8],
-    on_progress: OnProgress,
+    on_progress: impl Fn(u64, u64) -> io::Result<()>,
 ) -> io::Result<()> {
-    let share = |(name, table): (&String, &Table)| {
-        let [candidates, rows] = Section::ALL.map(|section| table.count_live(section) as u64);
-        (name.clone(), TableShare { header: table.header.clone(), rows, candidates })
+    let share = |(name, header): (String, Header)| {
+        let [candidates, rows] = Section::ALL.map(|section| snapshot.len(&name, section));
+        (name, TableShare { header, rows, candidates })
     };
-    let tables = state.tables.iter().map(share).collect();
+    let tables = tables.into_iter().map(share).collect();
     let contents =
         Contents { index: part.index, count: part.count, meta_bytes: meta.len(), tables };
     let mut layout = Layout::new(&contents);
@@ -31,16 +31,18 @@ pub(crate) fn fill(
     let write_at = |bytes: &[u8], offset| file.write_all_at(bytes, header.len() as u64 + offset);
     file.write_all_at(&header, 0)?;
 
-    let (mut checksums, mut done_bytes) =
-        (vec![crc32fast::hash(&header), crc32fast::hash(meta)], 0);
-    for run in &mut layout.runs {
-        for mut chunk in state.tables[&run.table].chunks(run.section) {
-            done_bytes += chunk.bytes() as u64;
-            run.transfer(&mut chunk, |bytes, offset| write_at(bytes, offset))?;
-            on_progress(done_bytes, layout.len)?;
-        }
-        checksums.extend(run.checksums());
-    }
+    let mut done_bytes = 0;
+    snapshot.write_to(file, |table, section, chunk| {
+        let first = layout.runs.partition_point(|run| *run.table < *table);
+        let run = layout.runs[first..].iter_mut().find(|run| run.section == section);
+        run.expect("each table has both")
+            .transfer(chunk, |bytes, offset| write_at(bytes, offset))?;
+        done_bytes += chunk.bytes() as u64;
+        on_progress(done_bytes, layout.len)
+    })?;
+    assert_eq!(done_bytes, layout.checksums_offset, "a snapshot gives as many rows as it counts");
+    let mut checksums = vec![crc32fast::hash(&header), crc32fast::hash(meta)];
+    checksums.extend(layout.runs.iter().flat_map(|run| run.checksums()));
     write_at(bytemuck::cast_slice(&checksums), layout.checksums_offset)?;
     write_at(meta, layout.meta_offset)
 }

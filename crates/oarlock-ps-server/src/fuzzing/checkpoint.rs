@@ -5,12 +5,13 @@ use std::path::Path;
 
 use oarlock_base::Result;
 use oarlock_ps_proto::{Contents, Part, Record, State};
-use oarlock_table::{Payload, ThreadPool};
+use oarlock_table::Payload;
 use serde::Deserialize;
 
-use super::input::{Corruption, exercise};
+use super::input::{Corruption, apply, digest, exercise};
 use crate::checkpoint::layout::Layout;
 use crate::checkpoint::reader::Reader;
+use crate::shards::Shards;
 
 /// A file that should be longer ends here.
 const DATA_BYTES_MAX: u64 = 1 << 20;
@@ -38,19 +39,22 @@ pub fn load(fuzzed: FuzzedPart, root: &Path) {
     read(&path, &part).into_iter().for_each(exercise);
 }
 
-fn read(path: &Path, part: &Part) -> Result<State> {
-    let (mut reader, mut state) = (Reader::open(path.into(), part)?, State::default());
-    let mut commit = |record, payload: &Payload| {
-        state.check(&record, payload).expect("the reader gives only what fits");
-        state.apply(record, payload, &ThreadPool::default()).expect("there is memory");
-    };
-    for (table, share) in reader.contents.tables.clone() {
-        commit(Record::Define { table, header: share.header }, Payload::EMPTY);
+fn read(path: &Path, part: &Part) -> Result<Shards> {
+    let mut reader = Reader::open(path.into(), part)?;
+    let (mut state, shards) = (State::default(), Shards::default());
+    let tables = reader.contents.tables.iter().map(|(name, it)| (name.clone(), it.header.clone()));
+    let mut next =
+        Some((Record::Load { tables: tables.collect(), drops_others: true }, Payload::default()));
+    while let Some((record, payload)) = next {
+        let ops = apply(&mut state, record, payload, 0).expect("the reader gives only what fits");
+        shards.enqueue(ops, |_| true);
+        shards.drain().expect("there is memory");
+        next = reader
+            .next(|_| true)?
+            .map(|(table, section, it)| (Record::Restore { table, section }, it));
     }
-    while let Some((table, section, chunk)) = reader.next()? {
-        commit(Record::Restore { table, section }, &chunk);
-    }
-    Ok(state)
+    digest(&state, &shards);
+    Ok(shards)
 }
 
 impl FuzzedPart {

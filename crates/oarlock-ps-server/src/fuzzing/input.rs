@@ -1,8 +1,20 @@
 //! What the fuzz targets share: corrupted input, and checks of the state.
 
-use oarlock_ps_proto::{State, frame};
-use oarlock_table::{Adam, Definition, Header, Init, Payload, Section, ThreadPool};
+use std::mem;
+use std::sync::{Arc, mpsc};
+
+use oarlock_base::Result;
+use oarlock_ps_proto::{Buffer, Op, Record, Staged, State, frame};
+use oarlock_sys::memory::Allowance;
+use oarlock_table::{
+    Adam, ByShard, Definition, Header, Init, Payload, SHARDS, Section, Sink, Table, hash,
+};
 use serde::{Deserialize, Serialize};
+
+use crate::data_dir::DataDir;
+use crate::log::replay::recover;
+use crate::memory::Memory;
+use crate::shards::Shards;
 
 /// A request or a record, which is well-formed unless its head has been corrupted.
 #[derive(Deserialize)]
@@ -67,31 +79,73 @@ pub(crate) fn first_table() -> Header {
     Header::new(definition.admit_after(2).evict_after(3), 1)
 }
 
-/// Checksums that cover all of a state.
-pub(crate) fn digest(state: &State) -> Vec<u32> {
-    let mut digest = vec![crc32fast::hash(&frame::encode(&state.metadata()))];
-    for (table, section) in state.tables.values().flat_map(|it| Section::ALL.map(|s| (it, s))) {
-        // Neither the order of the rows counts, nor where their chunks end.
-        let (mut sum, mut rows) = (0_u32, 0);
-        for chunk in table.chunks(section) {
-            rows += chunk.words.len() / 2;
-            let words = bytemuck::cast_slice(&chunk.words).iter();
-            let all = words.chain(bytemuck::cast_slice(&chunk.floats));
-            sum = all.fold(sum, |sum, bits| sum.wrapping_add(*bits));
-        }
-        assert_eq!(rows, table.count_live(section), "a save would write past its tensors");
-        digest.push(sum);
+/// The server 1, with which folders begin.
+pub(crate) fn identity() -> Record {
+    Record::Identity { server_id: 1, membership: Default::default(), dedup: Default::default() }
+}
+
+pub(crate) fn apply(
+    state: &mut State,
+    record: Record,
+    payload: Payload,
+    position: u64,
+) -> Result<Vec<Op>> {
+    state.check(&record, &payload)?;
+    Ok(state.apply(record, &(Arc::new(Box::new(payload)) as Buffer), position))
+}
+
+/// What a server that has little memory reads from a folder.
+pub(crate) fn restart(dir: &DataDir) -> Result<(State, Shards)> {
+    let allowance = Allowance { bytes: 32 << 20, source: "the fuzzer" };
+    let (shards, memory) = (Shards::default(), Memory::new(None, Some(allowance), Arc::default()));
+    Ok((recover(dir, &shards, &memory)?.state, shards))
+}
+
+/// All of a state as text, and checksums of its shards.
+pub(crate) fn digest(state: &State, shards: &Shards) -> Vec<String> {
+    let is_void = |it: &Record| matches!(it, Record::SetSlots { slots, .. } if slots.is_empty());
+    let metadata = state.metadata().into_iter().filter(|it| !is_void(it));
+    let mut digest = Vec::from_iter(metadata.map(|it| format!("{it:?}")));
+    for (client, Staged { edit, payload, done, .. }) in &state.staged {
+        digest.push(format!("{client} {edit:?} {done} {:?}", payload.parts()));
+    }
+    for index in 0..SHARDS {
+        let add = |(name, it): (&String, &mut Table)| format!("{name} {:?}", checksums(it));
+        shards.change(index, |shard| digest.extend(shard.tables.iter_mut().map(add)));
     }
     digest
 }
 
+/// Neither the order of the rows counts, nor where their chunks end.
+fn checksums(table: &mut Table) -> (u64, f64, [(usize, u32); 2]) {
+    let (sender, chunks) = mpsc::channel::<Payload>();
+    let sink: Sink = Arc::new(move |chunk| sender.send(chunk).unwrap());
+    table.begin_snapshot(0, |_| Arc::clone(&sink));
+    let sums = Section::ALL.map(|section| {
+        let (section, mut rows, mut sum) = (table.section_mut(section), 0, 0_u32);
+        let (count, mut has_more) = (section.snapshot_len(0), true);
+        while has_more {
+            has_more = section.len() > 0 && section.advance_snapshot(0);
+            for Payload { words, floats } in chunks.try_iter() {
+                rows += words.len() / 2;
+                let all = bytemuck::cast_slice(&words).iter().chain(bytemuck::cast_slice(&floats));
+                sum = all.fold(sum, |sum, bits| sum.wrapping_add(*bits));
+            }
+        }
+        assert_eq!(Some(rows), count, "a save would write past its tensors");
+        (rows, sum)
+    });
+    table.end_snapshot(0);
+    (table.header.steps, table.header.lr, sums)
+}
+
 /// Tables that were accepted must also work.
-pub(crate) fn exercise(mut state: State) {
-    for table in state.tables.values_mut() {
-        let mut rows = vec![0.0; 2 * table.dim()];
-        table.pull(&[0, 1], &mut rows, &mut Vec::new());
-        let batch = Payload { words: vec![0, 1], floats: rows };
-        table.push(&batch, 1.0, &ThreadPool::default()).expect("there is memory");
+pub(crate) fn exercise(shards: Shards) {
+    let (keys, index) = ([0, 1], hash::shard_of(0));
+    for mut table in shards.change(index, |it| mem::take(&mut it.tables)).into_values() {
+        let mut rows = vec![0.0; keys.len() * table.dim()];
+        Table::pull(&[&table; SHARDS], &keys, &mut rows, &mut Vec::new());
+        table.push(ByShard::new(&keys).share(index, &rows), 1.0).expect("there is memory");
+        checksums(&mut table);
     }
-    digest(&state);
 }

@@ -3,8 +3,9 @@
 mod checkpoint;
 mod input;
 mod log;
+mod requests;
 mod session;
 
 pub use checkpoint::{FuzzedPart, load};
-pub use log::{LogWrite, replay};
+pub use log::{FolderWrite, replay};
 pub use session::{ClientAction, serve};

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
-use oarlock_base::{Error, ErrorKind, Result, errors, format};
+use oarlock_base::{Error, Result, errors};
 use oarlock_ps_proto::frame::Sizes;
 use oarlock_ps_proto::rules::ClientState;
 use oarlock_ps_proto::{Answer, Greeting, Hello, NotReady, Poll, Reply, VERSION, Welcome, frame};
@@ -20,6 +20,9 @@ const PROCESS_BYTES_MAX: usize = 512;
 
 /// How often a client hears from a request that takes long.
 const UPDATE_PERIOD: Duration = Duration::from_millis(200);
+
+/// How often a blocked request is polled, besides after changes. Time alone may end its wait.
+const POLL_PERIOD: Duration = Duration::from_millis(50);
 
 /// How often a session looks whether the client's earlier one has ended.
 const HANDOVER_PERIOD: Duration = Duration::from_millis(2);
@@ -40,6 +43,9 @@ pub(super) struct Connection<'a> {
     flags: Arc<SessionFlags>,
     opened_at: Instant,
     sent_generation: u64,
+    sent_stalls: u64,
+    /// The client keeps edits up to this sequence number, until it hears that they are on disk.
+    pub(super) unsynced_seq: Option<u64>,
     updated_at: Instant,
 }
 
@@ -57,7 +63,8 @@ impl<'a> Connection<'a> {
             return Err(frame::malformed("a name is too long"));
         }
         let (mut writer, now) = (store.writer(), Instant::now());
-        let welcome = writer.rules.clients.connect(&hello, &store.read(), now);
+        let WriteState { rules, journal, .. } = &mut *writer;
+        let welcome = rules.connect(&hello, &journal.state, now);
         let welcome = match welcome {
             Ok(welcome) => welcome,
             Err(error) => {
@@ -82,6 +89,8 @@ impl<'a> Connection<'a> {
             flags,
             opened_at: now,
             sent_generation: welcome.membership.generation,
+            unsynced_seq: (hello.last_decided > 0).then_some(0),
+            sent_stalls: store.stalls.load(Relaxed),
             updated_at: now,
         };
         Ok(Some((connection, hello, welcome)))
@@ -117,6 +126,14 @@ impl<'a> Connection<'a> {
     pub fn await_frame(&mut self) -> io::Result<Option<Sizes>> {
         while self.is_wanted() {
             self.send_generation()?;
+            let stalls = self.store.stalls.load(Relaxed);
+            if mem::replace(&mut self.sent_stalls, stalls) != stalls {
+                self.send(&Reply::Stalled, Payload::EMPTY)?;
+            }
+            let synced = self.store.synced_seq();
+            if self.unsynced_seq.take_if(|it| *it <= synced).is_some() {
+                self.send(&Reply::Synced(synced), Payload::EMPTY)?;
+            }
             let ((stream, is_wanted), mut sizes) = (self.stream(), Sizes::default());
             if stream.try_read_all(bytemuck::bytes_of_mut(&mut sizes), &is_wanted)? {
                 return Ok(Some(sizes));
@@ -161,31 +178,32 @@ impl<'a> Connection<'a> {
         if is_due { self.send_update(&Reply::Progress { done_bytes, total_bytes }) } else { Ok(()) }
     }
 
-    /// Takes the write lock for a change that is no edit.
-    pub fn lock_for_change(&mut self) -> Result<WriteGuard<'a>> {
-        Ok(self.wait_until(|it| it.rules.pause.poll_change(&[], Instant::now()))?.0)
-    }
-
-    /// Takes the write lock for a new table or a load.
-    pub fn lock_with_no_save(&mut self) -> Result<WriteGuard<'a>> {
-        let (store, client) = (self.store, self.client);
-        Ok(self
-            .wait_until(|it| it.rules.pause.poll_no_save(client, &store.read(), Instant::now()))?
-            .0)
-    }
-
-    /// Polls under the write lock after each change, and tells the client what it waits for.
+    /// Polls until the client's timeout.
     pub fn wait_until<T>(
         &mut self,
         mut poll: impl FnMut(&mut WriteState) -> Poll<T>,
     ) -> Result<(WriteGuard<'a>, T)> {
+        let (began_at, timeout) = (Instant::now(), self.timeout);
+        let poll =
+            |it: &mut WriteState| poll(it).map_err(|it| it.at_most(began_at.elapsed(), timeout));
+        let (writer, value) = self.poll_for(Duration::MAX, poll)?;
+        Ok((writer, value.expect("it has no limit")))
+    }
+
+    /// Polls under the log's lock after each change, and tells the client what it waits for. The value
+    /// is `None` if the `limit` ends first.
+    pub fn poll_for<T>(
+        &mut self,
+        limit: Duration,
+        mut poll: impl FnMut(&mut WriteState) -> Poll<T>,
+    ) -> Result<(WriteGuard<'a>, Option<T>)> {
         let (store, began_at) = (self.store, Instant::now());
         let (mut writer, mut updated_at) = (store.writer(), began_at);
         let mut was_in_doubt = false;
         loop {
             self.check_wanted()?;
             let (awaited, workers) = match poll(&mut writer) {
-                Ok(value) => return Ok((writer, value)),
+                Ok(value) => return Ok((writer, Some(value))),
                 Err(NotReady::Failed(error)) => return Err(error),
                 Err(NotReady::Blocked(awaited, workers)) => (awaited, workers),
             };
@@ -193,12 +211,8 @@ impl<'a> Connection<'a> {
             let is_in_doubt = !workers.is_empty() && writer.rules.clients.is_in_doubt(self.client);
             // A client answers an update with a beat.
             let asks_for_beat = !mem::replace(&mut was_in_doubt, is_in_doubt) && is_in_doubt;
-            if began_at.elapsed() >= self.timeout {
-                let limit = format::seconds(self.timeout);
-                let why = format!(
-                    "it waited {limit} for {awaited}. Raise OARLOCK_TIMEOUT to wait longer"
-                );
-                return Err(Error::new(ErrorKind::Timeout, workers, why));
+            if began_at.elapsed() >= limit {
+                return Ok((writer, None));
             } else if is_in_doubt && self.stream.shows_life() {
                 self.stream.check_peer().map_err(|cause| self.break_off(cause))?;
                 writer.rules.clients.note_life(self.client, Instant::now());
@@ -214,7 +228,7 @@ impl<'a> Connection<'a> {
                 self.send_update(&Reply::Waiting(awaited))?;
                 (writer, updated_at) = (store.writer(), Instant::now());
             } else {
-                writer = store.wait(writer, UPDATE_PERIOD.min(self.timeout));
+                writer = store.wait(writer, POLL_PERIOD.min(self.timeout));
             }
         }
     }

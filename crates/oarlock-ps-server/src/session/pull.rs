@@ -1,98 +1,130 @@
 //! Sending the rows of a pull.
 //!
-//! Rows are gathered in chunks, and the read lock is released after each, so a slow client blocks
-//! no change. Gathering is bound by memory latency, so the pool shares it while the session sends.
+//! Rows are gathered in chunks, and the shards are released after each, so a slow client blocks no
+//! change. Gathering is bound by memory latency, so the pool shares it while the session sends.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock, Weak};
 
 use oarlock_base::wait::SpinBudget;
-use oarlock_base::{Result, lock};
-use oarlock_ps_proto::{Hello, Record, State, TableSummary};
-use oarlock_table::{Layout, Payload};
+use oarlock_base::{Error, ErrorKind, Result, lock};
+use oarlock_ps_proto::{Hello, PullPiece, Record, TableSummary};
+use oarlock_table::Payload;
+use oarlock_table::hash::shard_of;
 
+use super::commit::commit_with_room;
 use super::connection::Connection;
+use crate::memory::Held;
 
 const CHUNK_BYTES: usize = 64 << 10;
 
-/// How far the gathering may be ahead of the sending.
-const ROUND_CHUNKS: usize = 64;
+/// How far the gathering may be ahead of the sending. It is less if many clients share the memory.
+const ROUND_CHUNKS_MAX: usize = 64;
 
 pub(super) struct Pull<'a> {
     pub(super) hello: &'a Hello,
-    pub(super) table: &'a str,
-    pub(super) layout: &'a Layout,
-    pub(super) creates_rows: bool,
+    pub(super) pieces: &'a [PullPiece],
     /// The rows that the client has from an earlier connection.
     pub(super) rows_sent: usize,
 }
+
+/// Some keys of the piece with this index.
+type Chunk<'a> = (usize, &'a [u64]);
 
 impl Pull<'_> {
     pub fn run(
         &self,
         connection: &mut Connection,
-        keys: &[u64],
+        mut keys: &[u64],
         scratch: &mut Vec<f32>,
-    ) -> Result<TableSummary> {
-        let Pull { hello, table, layout, creates_rows, rows_sent } = *self;
-        let (store, state) = (connection.store, connection.store.read());
-        let (sent, keys) = keys.split_at(rows_sent.min(keys.len()));
-        let found = hello.table(&state, table, layout)?;
-        let mut missing = if sent.is_empty() { Vec::new() } else { found.missing(sent) };
-        let header = &found.header;
-        let is_admitted = header.definition.admit_after == 1;
-        let summary = TableSummary::of(header, state.membership.generation);
-        drop(state);
-        for keys in keys.chunks(ROUND_CHUNKS * keys_per_chunk(layout)) {
-            let len = keys.len() * layout.dim();
-            scratch.resize(scratch.len().max(len), 0.0);
-            self.send_round(connection, keys, &mut scratch[..len], &mut missing)?;
+    ) -> Result<Vec<TableSummary>> {
+        let store = connection.store;
+        let (mut summaries, mut chunks, mut missing) = (Vec::new(), Vec::new(), Vec::new());
+        let (membership, mut rows_sent) = (store.membership(), self.rows_sent);
+        self.hello.check_member(&membership)?;
+        for (index, PullPiece { table, layout, creates_rows, keys: count }) in
+            self.pieces.iter().enumerate()
+        {
+            let own =
+                keys.split_off(..*count).ok_or_else(|| Error::argument("keys are missing"))?;
+            let (sent, own) = own.split_at(rows_sent.min(own.len()));
+            rows_sent -= sent.len();
+            // A shard that it needs anyway, so that it waits for no other.
+            let shard = store.shards.read(own.first().map_or(0, |&key| shard_of(key)));
+            let header = &shard.table(table, layout)?.header;
+            summaries.push(TableSummary::of(table, header, membership.generation));
+            missing
+                .push((*creates_rows && header.definition.admit_after == 1).then(|| sent.to_vec()));
+            let keys_per_chunk = (CHUNK_BYTES / size_of::<f32>() / layout.dim()).max(1);
+            chunks.extend(own.chunks(keys_per_chunk).map(|keys| (index, keys)));
+            store.counters.pulled_rows.fetch_add(own.len() as u64, Relaxed);
         }
-        store.counters.pulled_rows.fetch_add(keys.len() as u64, Relaxed);
-        if missing.is_empty() || !creates_rows || !is_admitted {
-            return Ok(summary);
+        let generation = membership.generation;
+        drop(membership);
+        for round in chunks
+            .chunks((store.memory.reused_bytes_max() / CHUNK_BYTES).clamp(1, ROUND_CHUNKS_MAX))
+        {
+            self.send_round(connection, round, scratch, &mut missing)?;
         }
-        let mut writer = connection.lock_for_change()?;
-        let missing =
-            Payload::of_keys(hello.table(&store.read(), table, layout)?.missing(&missing));
-        store.commit(&mut writer, Record::CreateRows { table: table.into() }, &missing, None)?;
-        Ok(summary)
+        if size_of_val(&scratch[..]) > store.memory.reused_bytes_max() {
+            *scratch = Vec::new();
+        }
+        let mut has_created = false;
+        for (piece, keys) in self.pieces.iter().zip(missing) {
+            if let Some(keys) = keys.filter(|it| !it.is_empty()) {
+                let (payload, owner) = (Payload::of_keys(keys), Weak::new());
+                let held = Held { payload, room: store.memory.room(0), owner };
+                let record = Record::CreateRows { table: piece.table.clone() };
+                match commit_with_room(connection, record, held, Some(generation)) {
+                    // The pull then counts as made before that load.
+                    Err(error) if error.kind() == ErrorKind::Aborted => break,
+                    outcome => outcome?,
+                }
+                has_created = true;
+            }
+        }
+        if has_created {
+            store.drain()?;
+        }
+        Ok(summaries)
     }
 
-    /// Adds the keys that have no row to `missing`.
+    /// Adds the keys that have no row to `missing`, for the pieces that make rows.
     fn send_round(
         &self,
         connection: &mut Connection,
-        keys: &[u64],
-        rows: &mut [f32],
-        missing: &mut Vec<u64>,
+        chunks: &[Chunk],
+        scratch: &mut Vec<f32>,
+        missing: &mut [Option<Vec<u64>>],
     ) -> Result<()> {
-        let Pull { hello, table, layout, .. } = *self;
-        let (store, step, bytes) = (connection.store, keys_per_chunk(layout), size_of_val(rows));
-        let results = Vec::from_iter(keys.chunks(step).map(|_| OnceLock::new()));
-        let chunks = keys.chunks(step).zip(rows.chunks_mut(step * layout.dim()));
-        let unclaimed = Mutex::new(chunks.zip(&results));
-        let gather_next = |state: &State| {
-            let Some(((keys, rows), result)) = lock(&unclaimed).next() else { return false };
-            let mut missing = Vec::new();
-            let pulled = state.table_as(table, layout).map(|it| it.pull(keys, rows, &mut missing));
+        let (store, len_of) =
+            (connection.store, |&(at, keys): &Chunk| keys.len() * self.pieces[at].layout.dim());
+        let len = chunks.iter().map(len_of).sum();
+        scratch.resize(scratch.len().max(len), 0.0);
+        let (mut rows, results) =
+            (&mut scratch[..], Vec::from_iter(chunks.iter().map(|_| OnceLock::new())));
+        let with_rows = |chunk| (chunk, rows.split_off_mut(..len_of(chunk)).expect("it has all"));
+        let unclaimed = Mutex::new(chunks.iter().map(with_rows).zip(&results));
+        let gather_next = || {
+            let Some(((&(at, keys), rows), result)) = lock(&unclaimed).next() else { return false };
+            let (PullPiece { table, layout, .. }, mut missing) = (&self.pieces[at], Vec::new());
+            // A load may have given the keys to other servers meanwhile.
+            let membership = store.membership();
+            let pulled = self.hello.check_member(&membership);
+            let pulled =
+                pulled.and_then(|()| store.shards.pull((table, layout), keys, rows, &mut missing));
             result.set(pulled.map(|()| (&*rows, missing))).is_ok()
         };
-        let help = || while store.try_read().is_some_and(|state| gather_next(&state)) {};
-        store.pool.run_with_helpers(store.pool.threads_for(bytes), &help, || {
-            for result in &results {
-                while result.get().is_none() && gather_next(&store.read()) {}
+        let (pool, help) = (&store.shards.pool, || while gather_next() {});
+        pool.run_with_helpers(pool.threads_for(4 * len), &help, || {
+            for (result, (at, _)) in results.iter().zip(chunks) {
+                while result.get().is_none() && gather_next() {}
                 SpinBudget::yield_until(|| result.get().is_some());
                 let (rows, not_found) = result.wait().as_ref().map_err(Clone::clone)?;
                 connection.send_rows(rows)?;
-                missing.extend(not_found);
+                missing[*at].iter_mut().for_each(|it| it.extend(not_found));
             }
-            // A load may have given the keys to other servers meanwhile.
-            hello.check_member(&store.read())
+            Ok(())
         })
     }
-}
-
-fn keys_per_chunk(layout: &Layout) -> usize {
-    (CHUNK_BYTES / size_of::<f32>() / layout.dim()).max(1)
 }

@@ -1,8 +1,7 @@
 use std::sync::{Mutex, mpsc};
 use std::thread;
-use std::time::Duration;
 
-use oarlock_ps::{Definition, ErrorKind, Mode, Sgd, Table};
+use oarlock_ps::{Client, Definition, ErrorKind, Mode, Others, Sgd, Table};
 
 use crate::proxy::{gate, mentions, over_tcp, proxy};
 use crate::servers::Servers;
@@ -10,29 +9,61 @@ use crate::servers::Servers;
 /// Enough rows for both servers to have some.
 const LEN: usize = 8 << 10;
 
+/// The second server learns of the save, and of what follows it, from the other client.
 #[test]
-fn a_table_that_is_declared_during_a_save_is_not_in_one_part_only() {
+fn what_follows_a_save_is_in_no_part_although_a_server_begins_late() {
     let servers = Servers::new(2, u64::MAX);
-    let ((held, holds), (declared, declarations)) = (mpsc::channel(), mpsc::channel());
-    let declarations = Mutex::new(declarations);
-    // The first server writes last. The declaration rightly waits for that, and so only has a chance.
-    let slow = proxy(servers.running[0].address(), move |bytes| {
-        if mentions(bytes, "Write") && held.send(()).is_ok() {
-            let _ = declarations.lock().unwrap().recv_timeout(Duration::from_millis(300));
-        }
-        true
+    let client = servers.connect();
+    let table = client.dense_table("before", Definition::dense([LEN]), &[1.0; LEN]).unwrap();
+    let ((held, holds), (gate, hold)) = (mpsc::channel(), gate());
+    let slow = proxy(servers.running[1].address(), move |bytes| {
+        let is_decision = mentions(bytes, "Apply") && mentions(bytes, "meta_bytes");
+        !is_decision || held.send(()).is_ok() && gate()
     });
-    let (saver, client) = (over_tcp([slow, servers.running[1].address()]), servers.connect());
+    let saver = over_tcp([servers.running[0].address(), slow]);
     let saving = thread::spawn(move || saver.connect().unwrap().save("one", &[]).unwrap());
     holds.recv().unwrap();
-    while !servers.folder(1).join("checkpoints/one").exists() {
-        thread::sleep(Duration::from_millis(1));
-    }
-    client.dense_table("w", Definition::dense([LEN]), &[1.0; LEN]).unwrap();
-    declared.send(()).unwrap();
+    table.assign(&[2.0; LEN]).unwrap();
+    client.dense_table("after", Definition::dense([LEN]), &[1.0; LEN]).unwrap();
+    drop(hold);
     saving.join().unwrap();
-    client.load("one").unwrap();
-    assert_eq!(client.tables().unwrap(), [""; 0]);
+    client.load_with("one", Others::Drop).unwrap();
+    assert_eq!(client.tables().unwrap(), ["before"]);
+    assert!(table.pull().unwrap() == [1.0; LEN]);
+}
+
+#[test]
+fn a_load_leaves_other_tables_alone_unless_it_is_told_to_drop_them() {
+    let mut servers = Servers::new(2, u64::MAX);
+    let client = servers.connect();
+    let make = |name| client.dense_table(name, Definition::dense([LEN]), &[1.0; LEN]).unwrap();
+    let saved = ["a", "b"].map(make);
+    client.save("one", b"meta").unwrap();
+    let tables = [&saved[..], &[make("c")]].concat();
+    let change = || tables.iter().for_each(|table| table.assign(&[2.0; LEN]).unwrap());
+    let sums = |client: &Client| {
+        let sum = |name: &String| match client.table(name).unwrap() {
+            Table::Dense(table) => table.pull().unwrap().iter().sum::<f32>() / LEN as f32,
+            _ => unreachable!(),
+        };
+        Vec::from_iter(client.tables().unwrap().iter().map(sum))
+    };
+    change();
+    let errors = [client.load("one"), client.load_tables("one", &["c"])].map(Result::unwrap_err);
+    assert!(errors.iter().all(|it| it.to_string().contains("\"c\"")), "{errors:?}");
+    assert_eq!(sums(&client), [2.0, 2.0, 2.0]);
+    client.load_with("one", Others::Keep).unwrap();
+    assert_eq!(sums(&client), [1.0, 1.0, 2.0]);
+    change();
+    assert_eq!(client.load_tables("one", &["b"]).unwrap(), b"meta");
+    assert_eq!(sums(&client), [2.0, 1.0, 2.0]);
+    client.close().unwrap();
+
+    servers.restart();
+    let client = servers.connect();
+    assert_eq!(sums(&client), [2.0, 1.0, 2.0]);
+    client.load_with("one", Others::Drop).unwrap();
+    assert_eq!(sums(&client), [1.0, 1.0]);
 }
 
 #[test]
@@ -117,7 +148,7 @@ fn a_load_whose_files_a_save_replaces_takes_the_new_ones() {
     let ((held, holds), (saved, saves)) = (mpsc::channel(), mpsc::channel::<()>());
     let saves = Mutex::new(saves);
     let slow = proxy(servers.running[0].address(), move |bytes| {
-        if mentions(bytes, "Stage") && held.send(()).is_ok() {
+        if mentions(bytes, "BeginLoad") && held.send(()).is_ok() {
             let _ = saves.lock().unwrap().recv();
         }
         true

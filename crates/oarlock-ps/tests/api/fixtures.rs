@@ -7,6 +7,10 @@
 //! `tests/fixtures/v2` goes on from those folders, with scaled pushes and new tables. Its first log
 //! still has the records of version 1, and its second was compacted again.
 //!
+//! `tests/fixtures/v3` goes on from those, with a load, a synchronous step, an early eviction and an
+//! edit that is still staged. Its first server has the records of all versions, and its second has
+//! shards' files. Their checkpoints' format is the same, so it has none.
+//!
 //! Never change or regenerate those files: if a test here fails, the code has broken users' data. A
 //! new version gets a folder of its own.
 
@@ -25,6 +29,8 @@ const SAVED: &str = include_str!("../fixtures/v1/saved.txt");
 const STEPPED: &str = include_str!("../fixtures/v1/stepped.txt");
 const SAVED_2: &str = include_str!("../fixtures/v2/saved.txt");
 const STEPPED_2: &str = include_str!("../fixtures/v2/stepped.txt");
+const SAVED_3: &str = include_str!("../fixtures/v3/saved.txt");
+const STEPPED_3: &str = include_str!("../fixtures/v3/stepped.txt");
 
 /// The tables that version 2's fixtures add.
 const ADDED_IN_2: [&str; 3] = ["resting", "scheduled", "set"];
@@ -86,12 +92,12 @@ fn a_checkpoint_of_version_1_loads_on_fewer_and_on_more_servers() {
 
 /// With only that byte to change, a kill leaves the log as it was or as this test finds it.
 #[test]
-fn a_log_of_version_1_says_2_before_it_gets_any_record() {
+fn a_log_of_version_1_says_3_before_it_gets_any_record() {
     let mut servers = Servers::in_folder(copy_of(&[("v1/0", "0"), ("v1/1", "1")]), 2, u64::MAX);
     for index in 0..2 {
         let mut expected = fs::read(fixtures().join(format!("v1/{index}/log"))).unwrap();
-        expected[b"oarlock log\n".len()] = 2;
-        assert!(fs::read(servers.folder(index).join("log")).unwrap() == expected);
+        expected[b"oarlock log\n".len()] = 3;
+        assert!(fs::read(servers.folder(index).join("log")).unwrap().starts_with(&expected));
     }
     servers.restart();
     check(&servers.connect(), SAVED);
@@ -125,6 +131,15 @@ fn a_checkpoint_of_version_2_loads_on_fewer_and_on_more_servers() {
         assert_eq!(client.load("saved").unwrap(), b"epoch 4");
         check_version_2(&client);
     }
+}
+
+#[test]
+fn the_folders_of_version_3_open_with_the_same_bits() {
+    let servers = Servers::in_folder(copy_of(&[("v3/0", "0"), ("v3/1", "1")]), 2, u64::MAX);
+    let client = servers.connect();
+    assert_eq!(describe_with_ids(&client), SAVED_3);
+    scaled_step(&client, 0.7);
+    assert_eq!(describe_with_ids(&client), STEPPED_3);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod compaction;
+mod damage;
 mod fixtures;
 mod proxy;
 mod reconnecting;

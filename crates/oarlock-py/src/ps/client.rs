@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use oarlock_ps::{Builder, Client, Table};
+use oarlock_ps::{Builder, Client, Others, Table};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
@@ -101,8 +101,19 @@ impl PsClient {
         self.call_on_helper_thread(py, |client| client.save(name, &meta))
     }
 
-    fn load(&self, py: Python<'_>, name: &str) -> PyResult<Vec<u8>> {
-        self.call_on_helper_thread(py, |client| client.load(name))
+    /// `keeps_others` is `None` to refuse them.
+    fn load(&self, py: Python<'_>, name: &str, keeps_others: Option<bool>) -> PyResult<Vec<u8>> {
+        let others = match keeps_others {
+            None => Others::Refuse,
+            Some(true) => Others::Keep,
+            Some(false) => Others::Drop,
+        };
+        self.call_on_helper_thread(py, |client| client.load_with(name, others))
+    }
+
+    fn load_tables(&self, py: Python<'_>, name: &str, tables: Vec<String>) -> PyResult<Vec<u8>> {
+        let tables = Vec::from_iter(tables.iter().map(String::as_str));
+        self.call_on_helper_thread(py, |client| client.load_tables(name, &tables))
     }
 
     fn checkpoints(&self, py: Python<'_>) -> PyResult<Vec<String>> {

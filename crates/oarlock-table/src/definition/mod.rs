@@ -63,7 +63,9 @@ impl Layout {
     pub fn dim(&self) -> usize {
         match self {
             Layout::Sparse(dim) => *dim,
-            Layout::Dense(shape) => shape.iter().product::<usize>().min(DENSE_ROW_VALUES),
+            Layout::Dense(shape) => {
+                shape.iter().copied().fold(1, usize::saturating_mul).min(DENSE_ROW_VALUES)
+            }
         }
     }
 }

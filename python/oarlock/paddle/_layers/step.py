@@ -55,7 +55,7 @@ def step(model: paddle.nn.Layer, *optimizers: Any, scaler: Any = None, group: An
                 _private.set_overflow(scaler, model, not is_pushed)
         finally:
             for layer in layers:
-                layer.drop()
+                layer.end_program_step()
         for optimizer in optimizers:
             optimizer.step() if scaler is None else scaler.step(optimizer)
     return is_pushed and not was_skipped

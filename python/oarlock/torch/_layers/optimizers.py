@@ -164,7 +164,8 @@ def _push(optimizer: Optimizer) -> None:
     # A scaler leaves skipping and unscaling to a fused optimizer.
     if not getattr(optimizer, "found_inf", False):
         if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            for entry in entries:
+            # A step that is repeated after a failure has been unscaled before.
+            for entry in (it for it in entries if it.layer.was_sent is None):
                 if (gradient := entry.layer.stand_in.grad) is not None:  # type: ignore[attr-defined]
                     gradient.div_(scale.to(gradient.device))
         Step(entries, job_size()).push()

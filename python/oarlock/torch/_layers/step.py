@@ -60,7 +60,7 @@ def step(
         tables.push()
     finally:
         for layer in layers:
-            layer.drop()
+            layer.end_program_step()
     for optimizer in optimizers:
         optimizer.step() if scaler is None else scaler.step(optimizer)
     return not was_skipped

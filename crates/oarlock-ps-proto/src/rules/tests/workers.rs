@@ -1,124 +1,21 @@
-//! The rules, driven with no server and on a clock that the test sets.
+//! Which client is which worker, and whom a push waits for.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use oarlock_base::{ErrorKind, Result};
-use oarlock_table::{Definition, Layout, Mode, Payload, Sgd, ThreadPool};
+use oarlock_table::Mode;
 
-use super::{Action, Coordinator, PendingEdit};
-use crate::dedup::EditId;
-use crate::message::{EditRequest, Hello, NotReady};
-use crate::state::{Edit, Record, State};
-
-const GRACE: Duration = Duration::from_secs(120);
-
-/// It has the table "a", and its workers, two at least, whose client ids are their numbers.
-struct Server {
-    rules: Coordinator,
-    state: State,
-    now: Instant,
-}
-
-fn hello(worker: usize) -> Hello {
-    let (client, process, timeout) = (worker as u64, format!("pid {worker}"), Duration::MAX);
-    Hello { client, worker: Some(worker), process, server_index: 0, server_ids: vec![7], timeout }
-}
-
-fn request(number: u64) -> EditRequest {
-    EditRequest {
-        table: "a".into(),
-        layout: Layout::Sparse(1),
-        edit: Edit::Push,
-        number,
-        generation: 0,
-    }
-}
-
-fn gradient(value: f32) -> Payload {
-    Payload { words: vec![9], floats: vec![value] }
-}
-
-impl Server {
-    fn new(mode: Mode) -> Server {
-        let (now, definition) = (Instant::now(), Definition::sparse(1).optimizer(Sgd::new(1.0)));
-        let mut it =
-            Server { rules: Coordinator::new(Duration::ZERO, now), state: State::default(), now };
-        it.commit(it.rules.assign_servers(0, &[7], &it.state).unwrap(), Payload::EMPTY);
-        let define = Coordinator::declare(&hello(0), "a", definition.mode(mode), 1, &it.state);
-        it.commit(define.unwrap().unwrap(), Payload::EMPTY);
-        (0..mode.workers().unwrap_or(2)).for_each(|worker| it.join(&hello(worker)));
-        it
-    }
-
-    fn join(&mut self, hello: &Hello) {
-        self.rules.clients.connect(hello, &self.state, self.now).unwrap();
-        for record in self.rules.register(hello, "a", &self.state, self.now) {
-            self.commit(record, Payload::EMPTY);
-        }
-    }
-
-    fn restart(&mut self) {
-        self.now += Duration::from_secs(1);
-        self.rules = Coordinator::new(GRACE, self.now);
-    }
-
-    fn leave(&mut self, client: u64) {
-        for record in self.rules.leave(client, &self.state, self.now) {
-            self.commit(record, Payload::EMPTY);
-        }
-        self.rules.clients.disconnect(client, Duration::ZERO, self.now);
-    }
-
-    fn commit(&mut self, record: Record, payload: &Payload) {
-        self.state.check(&record, payload).unwrap();
-        self.state.apply(record, payload, &ThreadPool::default()).unwrap();
-    }
-
-    /// Returns "done", or what the edit waits for.
-    fn drive(&mut self, edit: &mut PendingEdit) -> Result<String> {
-        loop {
-            match edit.poll(&mut self.rules, &self.state, self.now) {
-                Err(NotReady::Failed(error)) => return Err(error),
-                Err(NotReady::Blocked(awaited, _)) => return Ok(awaited),
-                Ok(Action::Done) => return Ok("done".into()),
-                Ok(Action::Commit(record)) => self.commit(record, edit.payload),
-                Ok(Action::Register(record)) => self.commit(record, Payload::EMPTY),
-                Ok(Action::Step(record, step)) => {
-                    self.commit(record, &*step.payload()?);
-                    self.rules.steps.finish(step, Ok(()));
-                }
-            }
-        }
-    }
-
-    /// Pushes a gradient of 1, and withdraws it if it must wait.
-    fn push(&mut self, worker: usize, number: u64) -> Result<String> {
-        self.push_as(&hello(worker), number)
-    }
-
-    fn push_as(&mut self, hello: &Hello, number: u64) -> Result<String> {
-        let (request, mut payload) = (request(number), gradient(1.0));
-        let mut edit = PendingEdit::new(&request, &mut payload, hello, self.now);
-        let outcome = self.drive(&mut edit);
-        edit.withdraw(&mut self.rules.steps);
-        outcome
-    }
-
-    fn row(&self) -> f32 {
-        let mut row = [0.0];
-        self.state.tables["a"].pull(&[9], &mut row, &mut Vec::new());
-        row[0]
-    }
-}
+use super::{GRACE, Server, hello};
+use crate::edit::Edit;
+use crate::message::Hello;
 
 #[test]
 fn a_step_waits_for_all_workers_and_applies_their_mean_once() {
-    let (mut server, request) = (Server::new(Mode::sync(2)), request(1));
-    let (mut payload, hello) = (gradient(3.0), hello(0));
-    let mut first = PendingEdit::new(&request, &mut payload, &hello, server.now);
-    assert_eq!(server.drive(&mut first).unwrap(), "worker 1 (pid 1)");
+    let mut server = Server::new(Mode::sync(2));
+    let first = server.stage(&hello(0), 1, 3.0);
+    assert_eq!(server.drive(&first).unwrap(), "worker 1 (pid 1)");
     assert_eq!(server.push(1, 1).unwrap(), "done");
-    assert_eq!(server.drive(&mut first).unwrap(), "done");
+    assert_eq!(server.drive(&first).unwrap(), "done");
     assert_eq!(server.push(0, 1).unwrap(), "done", "it was sent again");
     assert_eq!(server.row(), -2.0);
 }
@@ -132,28 +29,6 @@ fn a_worker_is_lost_only_after_its_grace_period() {
     server.now += Duration::from_secs(2);
     let error = server.push(0, 2).unwrap_err();
     assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLost, &[1][..]));
-}
-
-#[test]
-fn a_pause_expires_or_lets_just_its_cut_pass() {
-    let mut server = Server::new(Mode::Async);
-    let pause = |Server { rules, state, now }: &mut Server| {
-        rules.pause.poll_begin(&hello(0), &rules.clients, state, *now).unwrap()
-    };
-    let reach_cut = |Server { rules, state, now }: &mut Server| {
-        let cut = [EditId { client: 1, number: 2 }];
-        rules.pause.poll_cut(0, &cut, &rules.clients, state, *now).is_ok()
-    };
-    pause(&mut server);
-    assert_eq!(server.push(1, 1).unwrap(), "a checkpoint to be saved");
-    server.now += Duration::from_secs(60);
-    assert_eq!(server.push(1, 1).unwrap(), "done");
-
-    pause(&mut server);
-    assert!(!reach_cut(&mut server));
-    assert_eq!(server.push(1, 2).unwrap(), "done");
-    assert!(reach_cut(&mut server));
-    assert_eq!(server.push(1, 3).unwrap(), "a checkpoint to be saved");
 }
 
 /// Worker 2 is cut off, and the others then leave.
@@ -172,7 +47,7 @@ fn a_new_job_expects_all_workers_although_a_death_is_unproven() {
         if declares {
             server.join(&first);
         } else {
-            server.rules.clients.connect(&first, &server.state, server.now).unwrap();
+            server.rules.clients.connect(&first, &server.log.state, server.now).unwrap();
         }
         let awaited = server.push_as(&first, 1).unwrap();
         assert_eq!(awaited.matches("not seen yet").count(), 2, "{awaited}");
@@ -200,12 +75,12 @@ fn a_new_job_expects_all_workers_while_one_of_the_old_is_still_connected() {
         let server = &mut Server::new(Mode::sync(3));
         server.leave(0);
         server.leave(1);
-        let (sender, request, mut payload) = (start(server, 0), request(1), gradient(1.0));
-        let mut first = PendingEdit::new(&request, &mut payload, &sender, server.now);
+        let sender = start(server, 0);
+        let first = server.stage(&sender, 1, 1.0);
         if leaves {
             server.leave(2);
         }
-        assert!(server.drive(&mut first).unwrap().starts_with("worker 1 (not seen yet) and"));
+        assert!(server.drive(&first).unwrap().starts_with("worker 1 (not seen yet) and"));
         let third = start(server, 2);
         assert_eq!(server.push_as(&third, 1).unwrap(), "worker 1 (not seen yet)");
     }
@@ -213,20 +88,19 @@ fn a_new_job_expects_all_workers_while_one_of_the_old_is_still_connected() {
 
 #[test]
 fn a_waiting_push_joins_a_later_workers_step_only_if_its_sender_lives() {
-    let (server, request, old) = (&mut Server::new(Mode::sync(3)), request(1), hello(1));
+    let server = &mut Server::new(Mode::sync(3));
     server.leave(2);
-    let mut payload = gradient(3.0);
-    let mut waiting = PendingEdit::new(&request, &mut payload, &old, server.now);
-    assert_eq!(server.drive(&mut waiting).unwrap(), "worker 0 (pid 0)");
+    let waiting = server.stage(&hello(1), 1, 3.0);
+    assert_eq!(server.drive(&waiting).unwrap(), "worker 0 (pid 0)");
     server.rules.clients.disconnect(0, GRACE, server.now);
-    let (new, mut payload) = (start(server, 0), gradient(1.0));
-    let mut late = PendingEdit::new(&request, &mut payload, &new, server.now);
-    assert_eq!(server.drive(&mut late).unwrap(), "worker 2 (not seen yet)");
-    assert_eq!(server.drive(&mut waiting).unwrap(), "worker 2 (not seen yet)");
+    let new = start(server, 0);
+    let late = server.stage(&new, 1, 1.0);
+    assert_eq!(server.drive(&late).unwrap(), "worker 2 (not seen yet)");
+    assert_eq!(server.drive(&waiting).unwrap(), "worker 2 (not seen yet)");
 
     assert!(server.rules.clients.note_beat(1, server.now));
-    assert_eq!(server.drive(&mut waiting).unwrap(), "done");
-    assert_eq!((server.drive(&mut late).unwrap(), server.row()), ("done".into(), -2.0));
+    assert_eq!(server.drive(&waiting).unwrap(), "done");
+    assert_eq!((server.drive(&late).unwrap(), server.row()), ("done".into(), -2.0));
 }
 
 #[test]
@@ -304,7 +178,7 @@ fn a_restarted_worker_with_no_number_leaves_a_slot_for_one_that_is_cut_off() {
         server.rules.clients.disconnect(1, GRACE, server.now);
         server.join(&restarted);
         assert_eq!(server.push_as(&restarted, 1).unwrap(), "done");
-        assert_eq!(server.state.slots("a")[&1].client == 1, is_death_proven);
+        assert_eq!(server.log.state.slots("a")[&1].client == 1, is_death_proven);
         server.now += grace;
         server.join(&cut_off);
         assert_eq!(server.push_as(&cut_off, 1).unwrap(), "done");
@@ -356,13 +230,10 @@ fn a_restart_within_a_new_job_does_not_bring_back_those_that_left_the_old() {
 #[test]
 fn a_table_that_is_declared_again_has_replaced_nobody() {
     let server = &mut deserted();
-    let (first, header) = (start(server, 0), server.state.tables["a"].header.clone());
+    let (first, header) = (start(server, 0), server.log.state.tables["a"].clone());
     server.push_as(&first, 1).unwrap();
-    let (table, edit_ids, slots) = ("a".to_string(), Vec::new(), Default::default());
-    let drop = Record::Edit { table: table.clone(), edit: Edit::Drop, edit_ids, slots };
-    server.commit(drop, Payload::EMPTY);
-    server.rules.forget_dropped(&server.state);
-    server.commit(Record::Define { table, header }, Payload::EMPTY);
+    server.administer(Edit::Drop);
+    server.administer(Edit::Define(header.into()));
     server.join(&hello(2));
     assert!(server.push(2, 1).is_ok());
 }
@@ -421,30 +292,15 @@ fn a_death_before_a_client_joined_stays_so_when_it_reconnects() {
 }
 
 #[test]
-fn a_save_holds_no_edit_back_while_it_waits_for_a_client_that_is_cut_off() {
-    let pause = |Server { rules, state, now }: &mut Server| {
-        rules.pause.poll_begin(&hello(0), &rules.clients, state, *now).map(drop)
-    };
-    let reach_cut = |Server { rules, state, now }: &mut Server| {
-        rules.pause.poll_cut(0, &[EditId { client: 1, number: 1 }], &rules.clients, state, *now)
-    };
-    let is_postponed =
-        |poll| matches!(poll, Err(NotReady::Failed(it)) if it.kind() == ErrorKind::PeerLost);
-    for comes_back in [true, false] {
-        let server = &mut Server::new(Mode::Async);
-        server.rules.clients.disconnect(1, GRACE, server.now);
-        pause(server).unwrap();
-        assert!(matches!(reach_cut(server), Err(NotReady::Blocked(..))));
-        server.now += Duration::from_secs(1);
-        assert!(is_postponed(reach_cut(server)) && is_postponed(pause(server)));
-        assert_eq!(server.push(0, 1).unwrap(), "done");
-        if comes_back {
-            server.join(&hello(1));
-            assert_eq!(server.push(1, 1).unwrap(), "done");
-        } else {
-            server.now += GRACE;
-        }
-        pause(server).unwrap();
-        reach_cut(server).unwrap();
-    }
+fn a_new_jobs_change_of_mode_does_not_release_the_push_of_a_worker_that_died_unseen() {
+    let server = &mut Server::new(Mode::sync(2));
+    let waiting = server.stage(&hello(1), 1, 3.0);
+    assert_eq!(server.drive(&waiting).unwrap(), "worker 0 (pid 0)");
+    start(server, 0);
+    server.administer(Edit::SetMode(Mode::Async));
+    assert_eq!(server.drive(&waiting).unwrap(), "a sign of life from this client");
+    assert_eq!(server.row(), 0.0);
+
+    server.rules.clients.note_beat(1, server.now);
+    assert_eq!((server.drive(&waiting).unwrap(), server.row()), ("done".into(), -3.0));
 }

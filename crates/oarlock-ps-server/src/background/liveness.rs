@@ -1,13 +1,14 @@
 //! Telling the rules what the clients' heartbeats show.
 //!
-//! That takes the write lock, which a load holds for long. So the acceptor, which reads the
+//! That takes the log's lock, which a load holds for long. So the acceptor, which reads the
 //! heartbeats, leaves it to this thread.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use oarlock_ps_proto::EditId;
 use oarlock_transport::{Ending, Sign};
 
 use crate::kept::KEPT_BYTES_MAX;
@@ -34,9 +35,11 @@ pub(crate) fn apply_reports(store: &Store, reports: &Receiver<Report>) {
         if swept_at.elapsed() >= SWEEP_PERIOD {
             swept_at = Instant::now();
             liveness.sweep(store, &mut writer, swept_at);
-            let WriteState { rules, kept, .. } = &mut *writer;
+            liveness.sweep_edits(store, &mut writer, swept_at);
+            let WriteState { rules, journal, kept, .. } = &mut *writer;
             let is_gone = |client| rules.clients.gone_since(client, swept_at).is_some();
-            let freed = kept.sweep(is_gone, KEPT_BYTES_MAX);
+            journal.saves.retain(|_, it| it.outcome.get().is_none() || !is_gone(it.client));
+            let freed = kept.sweep(is_gone, KEPT_BYTES_MAX.min(store.memory.limit as usize / 8));
             drop(writer);
             drop(freed);
         }
@@ -50,6 +53,8 @@ struct Liveness {
     silent: HashMap<u64, Instant>,
     /// The clients whose streams have lately moved data, and the last sweep that saw it.
     busy: HashMap<u64, Instant>,
+    /// The edits that were staged at the last sweep, and at how many before.
+    staged: BTreeMap<EditId, u64>,
 }
 
 impl Liveness {
@@ -74,6 +79,22 @@ impl Liveness {
         let moved = writer.sessions.iter().filter(|(_, it)| it.has_moved.swap(false, Relaxed));
         self.busy.extend(moved.map(|(client, _)| (*client, now)));
         self.end_silent_sessions(store, writer, now);
+    }
+
+    /// A follower can't ask the leader what became of a staged edit, so it has its clients do that.
+    fn sweep_edits(&mut self, store: &Store, writer: &mut WriteState, now: Instant) {
+        let WriteState { rules, journal, .. } = writer;
+        let (orphans, state) = (rules.orphans(&journal.state, now), &journal.state);
+        let Some((leader, [_, ..])) = state.membership.server_ids.split_first() else {
+            return rules.discard_orphans(journal, now);
+        };
+        let staged =
+            state.staged.iter().map(|(&client, it)| EditId { client, number: it.edit.number });
+        self.staged = staged.map(|id| (id, self.staged.get(&id).map_or(0, |it| it + 1))).collect();
+        // Most edits that stay long just wait for other workers, so it asks ever more rarely.
+        let is_stalled =
+            *leader != state.server_id && self.staged.values().any(|it| it.is_power_of_two());
+        store.stalls.fetch_add((is_stalled || !orphans.is_empty()).into(), Relaxed);
     }
 
     fn end_silent_sessions(&mut self, store: &Store, writer: &mut WriteState, now: Instant) {
