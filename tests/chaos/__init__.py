@@ -9,4 +9,8 @@ victims and the calls, but not the timing.
 
 With `--network`, the faults are resets, outages, packet loss and restarts of proxies. The jobs have
 the default timeouts and also push to a parameter server, and any error fails the run.
+
+With `--servers`, a job is three parameter servers and three workers, which push to a table of each
+mode and repeat what raises. The faults are kills, freezes, resets, full disks and power losses. The
+run fails unless every checkpoint, and the tables at the end, have each push once on all servers.
 """

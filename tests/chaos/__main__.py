@@ -19,6 +19,8 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import chaos
 from chaos.faults import FAULTS, TIMEOUT_S
 from chaos.network_faults import NETWORK_FAULTS
+from chaos.server_faults import SERVER_FAULTS, print_counts
+from chaos.server_target import ServerTarget
 from chaos.target import PEER_TIMEOUT_S, NetworkTarget, Target
 
 
@@ -87,13 +89,21 @@ def print_table(delays):
 
 def main():
     parser = argparse.ArgumentParser("chaos", description=chaos.__doc__.splitlines()[0])
-    parser.add_argument("--faults", type=int, default=1000, help="how many, in all")
+    parser.add_argument("--faults", type=int, help="how many, in all: 1000, or 500 with --servers")
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
-    parser.add_argument("--jobs", type=int, default=6, help="how many run side by side")
-    parser.add_argument("--network", action="store_true", help="faults that must raise nothing")
+    parser.add_argument(
+        "--jobs", type=int, help="how many run side by side: 6, or 4 with --servers"
+    )
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--network", action="store_true", help="faults that must raise nothing")
+    kinds.add_argument("--servers", action="store_true", help="faults of parameter servers")
     parser.add_argument("--only", nargs="+", metavar="FAULT")
     options = parser.parse_args()
     kind, faults = (NetworkTarget, NETWORK_FAULTS) if options.network else (Target, FAULTS)
+    if options.servers:
+        kind, faults = ServerTarget, SERVER_FAULTS
+    options.faults = options.faults or (500 if options.servers else 1000)
+    options.jobs = options.jobs or (4 if options.servers else 6)
     chosen = options.only or list(faults)
     if not set(chosen) <= set(faults):
         parser.error(f"choose from {', '.join(faults)}")
@@ -106,7 +116,9 @@ def main():
     began = time.monotonic()
     delays, failures = run(kind, faults, names, options.seed, options.jobs)
 
-    if not options.network:
+    if options.servers:
+        print_counts(delays)
+    elif not options.network:
         print_table(delays)
     survived = sum(map(len, delays.values()))
     if failures or survived < options.faults:
