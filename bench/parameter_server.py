@@ -16,13 +16,14 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 from comparison import network, page
 from comparison.shell import ROOT, Unavailable, say
-from serving import growth, paddle_server, pulls, recovery, steps, valkey
+from serving import growth, paddle_server, pulls, recovery, saving, steps, valkey
 from serving.workload import Workload
 
 PARTS = {
     "pull": ("Pull", pulls),
     "step": ("Pull and push", steps),
     "growth": ("Memory and stalls", growth),
+    "saving": ("Pushes during a save", saving),
     "recovery": ("Save, load and restart", recovery),
 }
 CANDIDATES = list(dict.fromkeys(name for _, part in PARTS.values() for name in part.CANDIDATES))
@@ -61,6 +62,7 @@ def parse_options() -> argparse.Namespace:
     option("--without", **candidates, default=[])
     option("--rows", type=count, default=5_000_000, help="default: 5e6")
     option("--grow-to", type=count, default=50_000_000, metavar="ROWS", help="default: 5e7")
+    option("--save-rows", type=count, default=10_000_000, metavar="ROWS", help="default: 1e7")
     option("--dim", type=count, default=16, help="floats in a row; default: 16")
     option("--batch", type=count, default=16_384, help="keys in a request; default: 16384")
     option("--rounds", type=count, default=4, help="default: 4, and three times that for pulls")

@@ -58,21 +58,24 @@ def filled_table(client: ps.Client, work: Workload) -> ps.SparseTable:
 
 
 class Log:
-    """Tells from outside when a server compacts its log."""
+    """Tells from outside when a server begins to write its shards' files anew, one by one."""
 
     def __init__(self, folder: Path) -> None:
-        self.path, self.next_path = str(folder / "log"), str(folder / "log.new")
-        self.inode = os.stat(self.path).st_ino
+        self.folder, self.path = folder, str(folder / "shard-00")
+        self.written_at = self.last_write()
 
-    def was_replaced(self) -> bool:
+    def last_write(self) -> int:
+        return os.stat(self.path).st_mtime_ns if os.path.exists(self.path) else 0
+
+    def has_cycled(self) -> bool:
         """Since this was last asked."""
-        before, self.inode = self.inode, os.stat(self.path).st_ino
-        return before != self.inode
+        before, self.written_at = self.written_at, self.last_write()
+        return before != self.written_at
 
     def settle(self) -> None:
         """Waits until neither the server nor the disk has work left that could disturb others."""
         while True:
             os.sync()
             time.sleep(QUIET_S)
-            if not os.path.exists(self.next_path) and not self.was_replaced():
+            if not any(self.folder.glob("*.new")) and not self.has_cycled():
                 return

@@ -14,8 +14,8 @@ from .oarlock_server import TABLE, filled_table, scratch, serving
 from .workload import PushHistory, Workload, WrongResult, keys_of
 
 CANDIDATES = ("log",)
-# A log is compacted at twice the tables' size. This many pushes for each row come close to that.
-PUSHES_PER_ROW = 0.9
+# This many pushes for each row make the folder as large as it gets.
+PUSHES_PER_ROW = 4
 
 
 def forget(folder: Path) -> None:
@@ -27,7 +27,9 @@ def forget(folder: Path) -> None:
 
 
 def file_bytes(path: Path) -> int:
-    return sum(each.stat().st_size for each in (path, *path.rglob("*")) if each.is_file())
+    """Of a server's folder, those that a restart reads."""
+    files = (*path.glob("log*"), *path.glob("shard-??"), *path.glob("*/*.safetensors"))
+    return sum(each.stat().st_size for each in files)
 
 
 class Trial:
@@ -51,7 +53,7 @@ class Trial:
     def restart(self, name: str) -> None:
         """From the start of the process to the first answer."""
         with ExitStack() as stack:
-            with self.timing(name, self.folder / "log"):
+            with self.timing(name, self.folder):
                 server = stack.enter_context(serving("--dir", self.folder))
                 table = stack.enter_context(server.client()).table(TABLE)
                 len(table)
@@ -72,7 +74,7 @@ class Trial:
                 client.load("saved")
             self.check(table)
         forget(self.folder)
-        self.restart("Restart after `kill -9`, with a compact log")
+        self.restart("Restart after `kill -9`, just after that load")
 
         with serving("--dir", self.folder) as server, server.client() as client:
             table = client.table(TABLE)
@@ -82,7 +84,7 @@ class Trial:
             self.history.record(batches)
         forget(self.folder)
         self.restart(f"The same, after {len(batches)} more pushes")
-        self.restart("The same, with that log in the page cache")
+        self.restart("The same, with that folder in the page cache")
 
 
 def measure(work: Workload, options: Namespace) -> list[str]:
@@ -95,4 +97,4 @@ def measure(work: Workload, options: Namespace) -> list[str]:
         [name, figure(statistics.median(each.seconds[name] for each in trials)), figure(size / 1e6)]
         for name, size in trials[0].sizes.items()
     ]
-    return [markdown([f"{work.rows / 1e6:g} million rows", "Seconds", "File, MB"], rows)]
+    return [markdown([f"{work.rows / 1e6:g} million rows", "Seconds", "Files, MB"], rows)]

@@ -34,7 +34,7 @@ class Store:
         self.work, self.history, self.log = work, PushHistory(work), folder and Log(folder)
 
     def timed_run(self, wait: bool) -> TimedRun:
-        """With a log, what is timed is one whole cycle, from a compaction's end to the next's."""
+        """With a log, what is timed is one whole cycle, in which each shard is compacted once."""
         table, log, gradients = self.table, self.log, self.work.gradients
         indices = self.work.draw(STEPS_DRAWN if log else STEPS)
         batches = itertools.cycle(keys_of(indices))
@@ -44,7 +44,7 @@ class Store:
             table.pull(keys)
             # Even without waiting, the next pull is answered only after this is applied.
             table.push(keys, gradients, wait=wait)
-            if log.was_replaced() if log else len(clock) == STEPS:
+            if log.has_cycled() if log else len(clock) == STEPS:
                 marks.append(len(clock))
             clock.append(time.perf_counter())
             if log and clock[-1] - clock[0] > COMPACTION_TIMEOUT_S:
