@@ -12,6 +12,7 @@ import pytest
 
 import oarlock
 from harness.job import eventually
+from harness.servers import folder_bytes
 from harness.tables import KEYS, contents, count, counted, counters, flip_bit
 from oarlock import ps
 
@@ -154,7 +155,7 @@ def test_kills_at_random_moments_lose_and_double_nothing(servers, tmp_path):
     assert table.steps == sum(pusher.made for pusher in pushers)
     print(f"{table.steps} pushes, and {amid_compaction} of {KILLS} kills amid a compaction")
     assert amid_compaction > 0
-    assert all(sum(it.stat().st_size for it in each.folder.iterdir()) < 16 << 20 for each in group)
+    assert all(folder_bytes(it.folder) < 16 << 20 for it in group)
 
 
 def test_a_write_that_fails_refuses_its_push_and_loses_none(servers, tmp_path):

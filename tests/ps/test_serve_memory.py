@@ -109,6 +109,20 @@ def test_the_room_that_one_table_gives_up_serves_another(servers, evict_after):
     assert counted(second, batches[:12].ravel()) == counted(first, batches[-4:].ravel()) == 1
 
 
+@on_linux
+def test_a_server_starts_again_after_its_room_has_passed_from_table_to_table(servers, tmp_path):
+    options = ["--compact-after", "1G", *THREADS]
+    group = servers(1, tmp_path, prefix=ulimit("-d", 128 * MIB), options=options)
+    client, batches = group.connect(), np.arange(36_000, dtype=np.uint64).reshape(-1, 2000)
+    tables = [counters(client, name, dim=DIM) for name in "abc"]
+    for table in tables:
+        for batch in batches:
+            table.pull(batch)
+        table.remove(batches[1:].ravel())
+    group.restart()
+    assert [len(table) for table in tables] == [2000] * 3
+
+
 def test_the_room_of_removed_rows_serves_another_table(servers):
     client = servers(1, options=["--memory-limit", "16M"]).connect()
     first, second = (counters(client, name, dim=DIM) for name in ("first", "second"))
@@ -120,3 +134,6 @@ def test_the_room_of_removed_rows_serves_another_table(servers):
     first.remove(batches[:2].ravel())
     count(second, batches[0])
     assert counted(second, batches[0]) == counted(first, batches[2]) == 1
+    first.remove(batches[2])
+    count(second, np.arange(8200))
+    assert len(second) == 8200

@@ -362,20 +362,32 @@ def test_the_scaler_works_under_another_default_type(_, tables):
     assert scaler.get_scale() == 512
 
 
-@pytest.mark.parametrize("by_program", [False, True])
-@pytest.mark.parametrize("is_repeated", [False, True])
-def test_a_step_that_timed_out_keeps_its_gradient_for_a_repeat(tables, by_program, is_repeated):
+def test_a_fused_step_that_timed_out_is_repeated_at_the_same_scale(tables):
     other = tables.empty(rank=1, mode=ps.Sync(2))
-    client = ps.connect(tables.addresses, worker=0, timeout=1)
+    client = ps.connect(tables.addresses, worker=0, timeout=2)
+    layer, dense = Embedding(client.table(other.name)), torch.zeros(1, requires_grad=True)
+    optimizer = torch.optim.SGD([dense, *layer.parameters()], RATE, fused=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=8)
+    scaler.scale(layer(torch.tensor([1])).sum() + dense).backward()
+    with pytest.raises(oarlock.Timeout, match="worker 1"):
+        scaler.step(optimizer)
+    late = other.push([], [], wait=False)
+    scaler.step(optimizer)
+    late.wait()
+    assert [dense.item(), other.pull([1])[0, 0]] == pytest.approx([-RATE, -RATE / 2])
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_a_step_that_timed_out_keeps_its_gradient_for_a_repeat(tables, is_repeated):
+    other = tables.empty(rank=1, mode=ps.Sync(2))
+    client = ps.connect(tables.addresses, worker=0, timeout=2)
     layer = Embedding(client.table(other.name))
-    optimizer = torch.optim.SGD(layer.parameters(), RATE)
-    step = layer.step if by_program else optimizer.step
     layer(torch.tensor([1])).sum().backward()
     with pytest.raises(oarlock.Timeout, match="worker 1"):
-        step()
+        layer.step()
     if not is_repeated:
         layer(torch.tensor([2])).sum().backward()
     late = other.push([], [], wait=False)
-    step()
+    layer.step()
     late.wait()
     assert (other.pull([1, 2])[:, 0] != 0).tolist() == [is_repeated, not is_repeated]

@@ -108,7 +108,7 @@ impl<'a> Demand<'a> {
             .for_each(|it| *growing.entry(it.table).or_insert(0) += it.bytes(store, journal));
         for (table, bytes) in growing.iter().filter(|it| *it.1 > 0) {
             added += bytes;
-            fresh += bytes.saturating_sub(eviction::freed_bytes(store, table));
+            fresh += bytes.saturating_sub(store.shards.freed_bytes(table));
         }
         let taken = store.shards.bytes() + store.memory.reserved_bytes();
         let excess = (taken + fresh).saturating_sub(store.memory.tables_max());
@@ -127,7 +127,10 @@ impl<'a> Demand<'a> {
         let Stored { log, disk, folder } = stored;
         let limits = disk.limits(tables_bytes);
         let can_compact = disk.can_compact();
-        let must_wait = can_compact && (!fits || log.bytes() + self.bytes > limits.log_bytes);
+        // Others' changes may keep the log from ever being empty, so a large one must not wait for that.
+        let is_over = log.bytes() + self.bytes.min(limits.log_bytes / 2) > limits.log_bytes;
+        let could_fit = self.bytes <= disk.limits(tables_bytes + rows_bytes).free_log_bytes;
+        let must_wait = can_compact && (is_over || !fits && (could_fit || disk.is_compacting));
         disk.is_urgent |= must_wait;
         if disk.is_due(log.bytes() + self.bytes, log.end() + self.bytes, tables_bytes) {
             store.compaction_due.raise();

@@ -5,21 +5,15 @@ use std::cmp::Reverse;
 use std::sync::atomic::Ordering::Relaxed;
 
 use oarlock_base::{Result, log};
+use oarlock_ps_proto::Record;
 use oarlock_ps_proto::rules::Journal as _;
-use oarlock_ps_proto::{Op, Record};
 use oarlock_table::{SHARDS, Section};
 
 use crate::journal::Journal;
 use crate::store::Store;
 
-/// Both take a walk over a whole table, so they must gain at least this part of it.
+/// It takes a walk over a whole table, so it must gain at least this part of it.
 const EVICTED_MIN: f64 = 1.0 / 16.0;
-const SHRUNK_MIN: f64 = 1.0 / 64.0;
-
-/// The memory of a table's freed rows.
-pub(crate) fn freed_bytes(store: &Store, table: &str) -> u64 {
-    store.shards.sum(table, |_, it| it.bytes().1 - it.bytes().0)
-}
 
 /// Queues one step toward freeing `bytes` for the table that `needs` them, or fails.
 pub(crate) fn make_room(
@@ -29,12 +23,7 @@ pub(crate) fn make_room(
     bytes: u64,
 ) -> Result<()> {
     let used = |table: &str| store.shards.sum(table, |_, it| it.bytes().0);
-    let is_sparse =
-        |table: &&String| freed_bytes(store, table) as f64 > SHRUNK_MIN * used(table) as f64;
-    let shrinks = journal.state.tables.keys().filter(is_sparse);
-    let shrinks = Vec::from_iter(shrinks.map(|table| Op::Shrink { table: table.clone() }));
-    if !shrinks.is_empty() {
-        store.shards.enqueue(shrinks, |_| true);
+    if store.shards.shrink(journal.state.tables.keys()) {
         return Ok(());
     }
     let evicting = journal.state.tables.iter().filter(|it| it.1.evicts());

@@ -14,6 +14,9 @@ use oarlock_base::{Result, lock};
 use oarlock_ps_proto::{Op, Shard};
 use oarlock_table::{ByShard, Layout, SHARDS, Table, ThreadPool};
 
+/// Shrinking takes a walk over a whole table, so it must gain at least one in so many rows.
+const SHRUNK_PARTS_MAX: u64 = 64;
+
 /// About what changing a row costs, in bytes of memory that are read.
 const BYTES_PER_KEY: usize = 128;
 
@@ -69,6 +72,23 @@ impl Shards {
     /// Adds up something about a table's shards.
     pub fn sum(&self, table: &str, of: impl Fn(usize, &Table) -> u64) -> u64 {
         (0..SHARDS).map(|it| self.read(it).tables.get(table).map_or(0, |table| of(it, table))).sum()
+    }
+
+    /// The memory of a table's freed rows.
+    pub fn freed_bytes(&self, table: &str) -> u64 {
+        self.sum(table, |_, it| it.bytes().1 - it.bytes().0)
+    }
+
+    /// Queues the shrinking of those tables for which it pays, and returns whether there are any.
+    pub fn shrink<'a>(&self, tables: impl Iterator<Item = &'a String>) -> bool {
+        let is_sparse = |table: &&String| {
+            self.freed_bytes(table) > self.sum(table, |_, it| it.bytes().0) / SHRUNK_PARTS_MAX
+        };
+        let ops =
+            Vec::from_iter(tables.filter(is_sparse).map(|it| Op::Shrink { table: it.clone() }));
+        let has_any = !ops.is_empty();
+        self.enqueue(ops, |_| true);
+        has_any
     }
 
     /// Queues one record's work. Call it under the log's lock.

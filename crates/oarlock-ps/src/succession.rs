@@ -22,7 +22,11 @@ pub(crate) fn finish_predecessors(
     let predecessors = committers.into_iter().map(start).collect::<Result<Vec<_>>>()?;
     let mut outcome = Ok(());
     for predecessor in predecessors {
-        let finish = || predecessor.catch_up("connecting").and_then(|()| predecessor.await_disks());
+        let finish = || {
+            predecessor.catch_up("connecting")?;
+            predecessor.await_disks()?;
+            predecessor.shared.fault().cloned().map_or(Ok(()), Err)
+        };
         outcome = match outcome.and_then(|()| finish()) {
             // Only a load cures that, and the new client may make one.
             Err(error) if error.kind() == ErrorKind::Mismatch => {

@@ -28,16 +28,26 @@ pub struct Pages {
 impl Pages {
     /// `is_huge` asks for huge pages, as many as fit whole.
     pub fn new(len: usize, is_huge: bool) -> io::Result<Pages> {
-        let slack = if is_huge && len >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 0 };
-        let mapped = len.checked_add(slack).ok_or(io::ErrorKind::OutOfMemory)?;
-        let mapping = MmapRaw::from(MmapOptions::new().len(mapped).map_anon()?);
-        let offset = mapping.as_ptr().addr().wrapping_neg() % slack.max(1);
+        let align = if is_huge && len >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 1 };
+        let map = |len| MmapOptions::new().len(len).map_anon().map(MmapRaw::from);
+        let mut mapping = map(len)?;
+        // Slack would count against `ulimit -d`, and newer kernels align a mapping by themselves.
+        if !mapping.as_ptr().addr().is_multiple_of(align) {
+            drop(mapping);
+            mapping = map(len.checked_add(align).ok_or(io::ErrorKind::OutOfMemory)?)?;
+        }
+        let offset = mapping.as_ptr().addr().wrapping_neg() % align;
         #[cfg(target_os = "linux")]
-        if slack > 0 {
+        if align > 1 {
             // Without huge pages the memory still works, only more slowly.
             let _ = mapping.advise_range(memmap2::Advice::HugePage, offset, len);
         }
         Ok(Pages { mapping, offset, len })
+    }
+
+    /// Unlike the length of its slice, it may be asked while another thread writes.
+    pub fn size_bytes(&self) -> usize {
+        self.len
     }
 
     /// Gives the whole pages of a range back to the system.

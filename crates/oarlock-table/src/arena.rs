@@ -36,9 +36,9 @@ impl Arena {
     pub(crate) fn allocate(&self, bytes: usize) -> io::Result<Segment> {
         let (regions, bytes) = (&mut *lock(&self.0), bytes.next_multiple_of(LINE_BYTES));
         let region = match &regions.last {
-            Some(last) if regions.used_bytes + bytes <= last.len() => Arc::clone(last),
+            Some(last) if regions.used_bytes + bytes <= last.size_bytes() => Arc::clone(last),
             _ => {
-                let len = (regions.total_bytes / 2)
+                let len = (regions.total_bytes / 8)
                     .clamp(REGION_BYTES_MIN, REGION_BYTES_MAX)
                     .max(4 * bytes);
                 let is_huge = regions.total_bytes >= HUGE_TABLE_BYTES_MIN;

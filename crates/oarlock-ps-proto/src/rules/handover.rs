@@ -28,6 +28,7 @@ pub(super) struct Handover {
     pub(super) replaced: BTreeSet<u64>,
     /// Whether a push has timed out since a worker last came for the first time.
     pub(super) has_timed_out: bool,
+    pub(super) has_had_newcomers: bool,
 }
 
 pub(super) struct Newcomers {
@@ -71,6 +72,7 @@ impl Handover {
     pub fn add_newcomer(&mut self, worker: usize, joined_at: Instant, count: usize) {
         self.newcomers.iter_mut().for_each(|it| _ = it.workers.remove(&worker));
         let Some(last) = self.newcomers.last_mut() else { return };
+        self.has_had_newcomers = true;
         last.workers.insert(worker);
         last.since = last.since.max(joined_at);
         let is_whole = last.workers.len() == count;

@@ -1,7 +1,8 @@
 //! What a table's mode asks of a push: nothing, that its worker is not too far ahead, or that all
 //! workers take the step together.
 
-use std::time::Instant;
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
 
 use oarlock_table::Mode;
 
@@ -13,9 +14,12 @@ use crate::edit::{Decision, Piece, Rest, Source};
 use crate::message::{NotReady, Poll};
 use crate::state::{Staged, State};
 
+/// Only a push that has waited this long is worth the search for a cycle.
+const DEADLOCK_DELAY: Duration = Duration::from_secs(1);
+
 impl Coordinator {
-    /// The next decision for the asker's staged edit, up to the piece `end`. It takes as many pieces as wait for the same
-    /// workers, which is all of them unless the tables' modes differ or the workers' calls do.
+    /// The next decision for the asker's staged edit, up to the piece `end`. It takes as many pieces
+    /// as wait for the same workers, which is all unless the tables' modes or the workers' calls differ.
     pub(super) fn poll_step(
         &mut self,
         ask: &Ask,
@@ -71,12 +75,45 @@ impl Coordinator {
         for (piece, worker) in pieces.iter().zip(workers) {
             let Mode::Stale { steps, .. } = mode_of(piece, state) else { continue };
             let workers = self.workers(&piece.table, state, now);
-            workers.wait_for(workers.lagging(worker, steps), client)?;
-            let mut slot = workers.slots[&worker].clone();
+            let turn = workers.wait_for(workers.lagging(worker, steps), client);
+            let (mut slot, has_changed_hands) =
+                (workers.slots[&worker].clone(), workers.has_changed_hands());
+            // Workers that have taken over may be ahead on one table and behind on another. A push
+            // that doesn't advance its clock brings them back in line.
+            if matches!(turn, Err(NotReady::Blocked(..)))
+                && ask.waited >= DEADLOCK_DELAY
+                && has_changed_hands
+                && self.waits_for_itself(client, state, now)
+            {
+                continue;
+            }
+            turn?;
             slot.clock = slot.clock.saturating_add(1);
             decision.slots.insert(piece.table.clone(), [(worker, slot)].into());
         }
         Ok(decision)
+    }
+
+    /// Whether a client's waiting push is too far ahead of one that is, in the end, too far ahead of it.
+    fn waits_for_itself(&mut self, client: u64, state: &State, now: Instant) -> bool {
+        let (mut seen, mut open) = (HashSet::new(), vec![client]);
+        while let Some(client) = open.pop() {
+            let staged = self
+                .clients
+                .waiting(client)
+                .and_then(|number| state.staged(EditId { client, number }));
+            for piece in staged.iter().flat_map(|it| it.edit.pieces.iter().skip(it.done)) {
+                let Mode::Stale { steps, .. } = mode_of(piece, state) else { continue };
+                let workers = self.workers(&piece.table, state, now);
+                let Some((&own, _)) = workers.slots.iter().find(|it| it.1.client == client) else {
+                    continue;
+                };
+                let lagging = workers.lagging(own, steps).into_iter().filter(|it| *it != own);
+                let lagging = lagging.filter_map(|it| Some(workers.slots.get(&it)?.client));
+                open.extend(lagging.filter(|it| seen.insert(*it)));
+            }
+        }
+        seen.contains(&client)
     }
 
     /// The last worker to arrive takes the step for all.

@@ -136,6 +136,10 @@ impl<'a> Workers<'a> {
         self.slots.get(&worker).filter(|_| newcomers.is_none_or(|it| it.workers.contains(&worker)))
     }
 
+    pub fn has_changed_hands(&self) -> bool {
+        self.handover.has_had_newcomers
+    }
+
     /// The workers that have not left and are `steps` or more pushes behind this one.
     pub fn lagging(&self, pusher: usize, steps: u64) -> Vec<usize> {
         let is_behind = |clock| self.slots[&pusher].clock.saturating_sub(clock) >= steps;

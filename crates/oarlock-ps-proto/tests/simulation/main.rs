@@ -52,6 +52,11 @@ fn an_old_request_replaces_no_edit_whose_decision_was_lost() {
     run_all([34283]);
 }
 
+#[test]
+fn a_new_job_that_starts_at_odd_clocks_on_its_tables_does_not_deadlock() {
+    run_all([83160]);
+}
+
 /// Returns how many seeds have reached each rare path.
 fn run_all(seeds: impl IntoIterator<Item = u64>) -> BTreeMap<&'static str, u64> {
     log::set_level(LogLevel::Off);

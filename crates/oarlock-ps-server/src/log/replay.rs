@@ -36,6 +36,8 @@ pub(crate) struct Recovered {
 pub(crate) struct Replay<'a> {
     pub(crate) state: &'a mut State,
     pub(crate) shards: &'a Shards,
+    /// Beyond this, freed rows give their memory back, as they did when the records were written.
+    pub(crate) tables_max: u64,
     /// By shard, the position from which it takes the records.
     pub(crate) starts: [u64; SHARDS],
     /// The shards that start up to this position have been checked against the state.
@@ -94,6 +96,7 @@ pub(crate) fn recover(dir: &DataDir, shards: &Shards, memory: &Memory) -> Result
     let mut replay = Replay {
         state: &mut state,
         shards,
+        tables_max: memory.tables_max(),
         starts,
         checked: 0,
         on_record: &mut |it| on_record(it),
@@ -130,6 +133,12 @@ impl Replay<'_> {
             let ops = self.state.apply(record, &payload, position);
             self.shards.enqueue(ops, |shard| self.starts[shard] <= position);
             self.shards.drain().map_err(errors::could_not("find memory for the tables"))?;
+            if self.shards.bytes() > self.tables_max {
+                self.shards.shrink(self.state.tables.keys());
+                self.shards.drain().map_err(errors::could_not("find memory for the tables"))?;
+                // Tables that really take more are not looked at again for each record.
+                self.tables_max = self.tables_max.max(self.shards.bytes() / 64 * 65);
+            }
             (self.on_record)(reader.offset - offset)?;
             offset = reader.offset;
         }

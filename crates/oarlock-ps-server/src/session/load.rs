@@ -177,6 +177,7 @@ impl<'a> Load<'a> {
         let mut replay = Replay {
             state: &mut journal.state,
             shards: &store.shards,
+            tables_max: store.memory.tables_max(),
             starts: [0; SHARDS],
             checked: 0,
             on_record,

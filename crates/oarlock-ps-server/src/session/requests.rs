@@ -131,6 +131,10 @@ fn await_room(
         .map(|it| &it.table);
     let began_at = Instant::now();
     let poll = |WriteState { rules, journal, .. }: &mut WriteState| {
+        let is_short = store.shards.bytes() + bytes > store.memory.limit;
+        if table.is_some() && is_short && store.shards.shrink(journal.state.tables.keys()) {
+            store.drain()?;
+        }
         let waiting = |client| {
             journal.state.staged(EditId { client, number: rules.clients.waiting(client)? })
         };

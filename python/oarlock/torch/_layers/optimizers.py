@@ -47,7 +47,13 @@ def install() -> None:
 
     @functools.wraps(scaler_step)
     def step_or_skip(scaler: GradScaler, optimizer: Optimizer, *args: Any, **keywords: Any) -> Any:
-        result = scaler_step(scaler, optimizer, *args, **keywords)
+        added = {"grad_scale", "found_inf"} - set(vars(optimizer))
+        try:
+            result = scaler_step(scaler, optimizer, *args, **keywords)
+        finally:
+            # If a push raises, the scaler leaves these on a fused optimizer, and would scale twice.
+            for name in added:
+                vars(optimizer).pop(name, None)
         if scaler.is_enabled() and optimizer in holders and has_overflowed(scaler, optimizer):
             Step(held_by(optimizer), job_size()).skip()
         return result
