@@ -362,10 +362,17 @@ def test_the_scaler_works_under_another_default_type(_, tables):
     assert scaler.get_scale() == 512
 
 
-def test_a_fused_step_that_timed_out_is_repeated_at_the_same_scale(tables):
-    other = tables.empty(rank=1, mode=ps.Sync(2))
-    client = ps.connect(tables.addresses, worker=0, timeout=2)
-    layer, dense = Embedding(client.table(other.name)), torch.zeros(1, requires_grad=True)
+@pytest.fixture
+def impatient_and_late(tables):
+    """One `Sync` table, as each of its two workers has it."""
+    late = tables.empty(rank=1, mode=ps.Sync(2))
+    with tables.client, ps.connect(tables.addresses, worker=0, timeout=2) as client:
+        yield client.table(late.name), late
+
+
+def test_a_fused_step_that_timed_out_is_repeated_at_the_same_scale(impatient_and_late):
+    own, other = impatient_and_late
+    layer, dense = Embedding(own), torch.zeros(1, requires_grad=True)
     optimizer = torch.optim.SGD([dense, *layer.parameters()], RATE, fused=True)
     scaler = torch.amp.GradScaler("cpu", init_scale=8)
     scaler.scale(layer(torch.tensor([1])).sum() + dense).backward()
@@ -378,10 +385,9 @@ def test_a_fused_step_that_timed_out_is_repeated_at_the_same_scale(tables):
 
 
 @pytest.mark.parametrize("is_repeated", [False, True])
-def test_a_step_that_timed_out_keeps_its_gradient_for_a_repeat(tables, is_repeated):
-    other = tables.empty(rank=1, mode=ps.Sync(2))
-    client = ps.connect(tables.addresses, worker=0, timeout=2)
-    layer = Embedding(client.table(other.name))
+def test_a_step_that_timed_out_keeps_its_gradient_for_a_repeat(impatient_and_late, is_repeated):
+    own, other = impatient_and_late
+    layer = Embedding(own)
     layer(torch.tensor([1])).sum().backward()
     with pytest.raises(oarlock.Timeout, match="worker 1"):
         layer.step()
