@@ -145,6 +145,28 @@ def test_a_push_that_timed_out_counts_once_if_a_new_client_repeats_it(
     assert counted(table) == table.steps == 3
 
 
+@pytest.mark.parametrize("count_of_servers", [1, 2])
+def test_a_client_that_failed_after_a_refused_push_is_replaced(servers, tmp_path, count_of_servers):
+    def declare(**options):
+        client = group.connect(**options)
+        return client.sparse_table("t", 2, optimizer=PLAIN, mode=PAIR)
+
+    group = servers(count_of_servers, tmp_path)
+    failed = declare(worker=0, timeout=0.4)
+    with pytest.raises(oarlock.Timeout):
+        count(failed)
+    freeze(group[0])
+    with pytest.raises(oarlock.Timeout):
+        failed.pull(KEYS)
+    group[0].signal(SIGCONT)
+
+    tables = [declare(worker=worker) for worker in range(2)]
+    group[0].restart()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(count, tables))
+    assert counted(tables[0]) == tables[0].steps == 1
+
+
 @pytest.mark.parametrize(("worker", "frozen"), [(0, 1), (None, 0)])
 def test_a_worker_connects_again_without_closing_its_failed_client(servers, worker, frozen):
     def declare(client):

@@ -8,11 +8,14 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oarlock_base::{Error, ErrorKind, Result};
+use oarlock_table::Layout;
 
 use crate::commit::{Decided, Outcome};
+use crate::edit::{Edit, Piece};
 use crate::job::{Job, Outgoing, PendingEdit, Shares, Task};
 use crate::message::{Answer, Welcome, lost_changes, unexpected};
 use crate::repeats::{Raised, Repeats};
@@ -118,6 +121,16 @@ impl<C> Committer<C> {
         let edits = || self.kept.iter().chain(self.jobs.iter().filter_map(Job::edit));
         let first = edits().next().map_or(self.last_number + 1, |it| it.number);
         (first, edits().rfind(|it| !it.decisions.is_empty()).map_or(0, |it| it.number))
+    }
+
+    /// The edit that a client must end with if its last one was refused or withdrawn, which no log
+    /// shows. A worker that restores a step with that one would wait for it, and then go on without it.
+    pub fn final_edit(&self) -> Option<Shares> {
+        let piece =
+            Piece { table: String::new(), layout: Layout::Sparse(0), edit: Edit::Noop, keys: 0 };
+        let last_applied = self.kept.back().map_or(self.released, |it| it.number);
+        (last_applied < self.last_number)
+            .then(|| vec![(vec![piece], Arc::default()); self.synced.len()].into())
     }
 
     /// The pushes that raised and yet were applied, for the client that takes this one's place.

@@ -35,6 +35,8 @@ pub enum Edit {
         id: u64,
         meta_bytes: usize,
     },
+    /// Names no table. It puts on record that its client will send no earlier edit again.
+    Noop,
 }
 
 /// One server's share of a client's edit. Its payload holds the pieces' one after another.
@@ -154,13 +156,13 @@ impl Edit {
                 require(*meta_bytes <= META_BYTES_MAX, || "the meta is too long".into())?;
                 name::check("checkpoint", name)
             }
-            Edit::Assign | Edit::Remove | Edit::Drop => Ok(()),
+            Edit::Assign | Edit::Remove | Edit::Drop | Edit::Noop => Ok(()),
         }
     }
 
     /// Whether the table must exist. A drop may find it on some servers only, if 0.1.0 made it.
     pub fn needs_table(&self) -> bool {
-        !matches!(self, Edit::Drop | Edit::Define(_) | Edit::Save { .. })
+        !matches!(self, Edit::Drop | Edit::Define(_) | Edit::Save { .. } | Edit::Noop)
     }
 }
 

@@ -268,7 +268,7 @@ impl State {
     fn edit(&mut self, name: &str, edit: &Edit, inputs: Vec<Input>, ops: &mut Vec<Op>) {
         let table = name.to_string();
         match (edit, self.tables.get_mut(name)) {
-            (Edit::Save { .. }, _) => {}
+            (Edit::Save { .. } | Edit::Noop, _) => {}
             (Edit::Define(header), None) => {
                 self.tables.insert(table.clone(), *header.clone());
                 let (header, arena) = (*header.clone(), Arena::default());

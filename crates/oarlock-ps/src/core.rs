@@ -89,6 +89,20 @@ impl Core {
         })
     }
 
+    /// See `Committer::final_edit`. Neither a full disk nor a load may keep the next client out.
+    pub fn make_final_edit(&self, subject: &str) -> Result<()> {
+        let Some(shares) = self.shared.committer().final_edit() else { return Ok(()) };
+        let generation = || self.shared.generations[0].load(Relaxed);
+        let (earlier, mut call) = (generation(), self.shared.new_call(subject.into(), Vec::new()));
+        call.count = 1;
+        let call =
+            self.start_call(call, |it, caller, now| it.submit_edit(caller, shares, earlier, now))?;
+        match self.finish(&call) {
+            Err(error) if error.kind() == ErrorKind::System || generation() != earlier => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
     /// Returns once all servers have applied every edit that any has.
     pub fn catch_up(&self, subject: &str) -> Result<()> {
         let mut call = self.shared.new_call(subject.into(), Vec::new());

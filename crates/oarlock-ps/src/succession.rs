@@ -24,6 +24,7 @@ pub(crate) fn finish_predecessors(
     for predecessor in predecessors {
         let finish = || {
             predecessor.catch_up("connecting")?;
+            predecessor.make_final_edit("connecting")?;
             predecessor.await_disks()?;
             predecessor.shared.fault().cloned().map_or(Ok(()), Err)
         };

@@ -57,6 +57,11 @@ fn a_new_job_that_starts_at_odd_clocks_on_its_tables_does_not_deadlock() {
     run_all([83160]);
 }
 
+#[test]
+fn a_lost_step_takes_the_repeated_push_of_a_worker_that_withdrew_its_first() {
+    run_all([2065, 4665, 3027]);
+}
+
 /// Returns how many seeds have reached each rare path.
 fn run_all(seeds: impl IntoIterator<Item = u64>) -> BTreeMap<&'static str, u64> {
     log::set_level(LogLevel::Off);

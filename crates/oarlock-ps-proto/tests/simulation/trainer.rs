@@ -40,6 +40,7 @@ enum Call {
     Read(usize, Vec<usize>),
     Sync,
     Leave,
+    FinalEdit,
     /// Ends a client whose edits have been finished after its timeout, and connects a new one.
     Succeed,
 }
@@ -256,7 +257,9 @@ impl Trainer {
             }
             Call::Sync => to_all(servers, &Request::Sync, Vec::new()),
             Call::Leave => to_all(servers, &Request::Leave, Vec::new()),
-            Call::CatchUp | Call::Define(_) | Call::Push(_) | Call::Succeed => Vec::new(),
+            Call::CatchUp | Call::Define(_) | Call::Push(_) | Call::FinalEdit | Call::Succeed => {
+                Vec::new()
+            }
         };
         network.trace(format_args!("Trainer({}) CALLS {call:?}", self.worker));
         self.open.insert(self.last_call, (call.clone(), requests.len().max(1)));
@@ -264,6 +267,10 @@ impl Trainer {
             (self.client.as_mut().unwrap(), Caller { call: self.last_call, requests });
         match call {
             Call::CatchUp => client.committer.submit_catch_up(Some(caller), now),
+            Call::FinalEdit => match client.committer.final_edit() {
+                Some(shares) => client.committer.submit_edit(caller, shares, 0, now),
+                None => client.committer.submit_catch_up(Some(caller), now),
+            },
             Call::Define(table) => {
                 let header = Header::new(definition(table), network.rng.u64(1..));
                 let pieces = vec![piece(table, Edit::Define(header.into()), 0)];
@@ -335,14 +342,15 @@ impl Trainer {
                 self.setup.pop_front();
                 if let Some(committer) = self.unfinished.take() {
                     self.open_client(committer, server_ids, network);
-                    self.setup = [Call::CatchUp, Call::Succeed].into();
+                    self.setup = [Call::CatchUp, Call::FinalEdit, Call::Succeed].into();
                 } else {
                     self.client.as_mut().unwrap().hello.server_ids = server_ids;
                 }
             }
-            (Call::Rejoin | Call::CatchUp | Call::Declare(_) | Call::Define(_), _) => {
-                _ = self.setup.pop_front()
-            }
+            (
+                Call::Rejoin | Call::CatchUp | Call::FinalEdit | Call::Declare(_) | Call::Define(_),
+                _,
+            ) => _ = self.setup.pop_front(),
         }
     }
 
