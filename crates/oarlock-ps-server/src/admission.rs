@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use oarlock_base::{Result, errors};
 use oarlock_ps_proto::{Edit, LARGE_BYTES_MIN, NotReady, Piece, Poll, Record, blocked};
+use oarlock_sys::file;
 use oarlock_table::{ByShard, Header, Payload, Section};
 
 use crate::disk::pressure;
@@ -122,6 +123,12 @@ impl<'a> Demand<'a> {
 
     /// Returns the pressure on the log.
     fn poll_disk(&self, store: &Store, stored: &mut Stored, rows_bytes: u64) -> Poll<f64> {
+        // Somebody may have made room since the last measurement.
+        if let (Some(dir), false) = (&store.dir, self.fits(store, stored, rows_bytes)) {
+            let Stored { log, disk, .. } = stored;
+            let free = file::free_bytes(dir.path()).unwrap_or(0);
+            disk.capacity = disk.capacity.max(free + log.bytes() + disk.files_bytes());
+        }
         let (fits, tables_bytes) =
             (self.fits(store, stored, rows_bytes), store.shards.exported_bytes());
         let Stored { log, disk, folder } = stored;
