@@ -1,6 +1,7 @@
 """A server stays within its memory, and training goes on at the limit."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -11,6 +12,7 @@ import oarlock
 from harness.job import eventually
 from harness.servers import ulimit
 from harness.tables import KEYS, contents, count, counted, counters, push_at_once
+from oarlock import ps
 
 MIB = 1 << 20
 # A row then has 1 KiB of values.
@@ -121,6 +123,20 @@ def test_a_server_starts_again_after_its_room_has_passed_from_table_to_table(ser
         table.remove(batches[1:].ravel())
     group.restart()
     assert [len(table) for table in tables] == [2000] * 3
+
+
+def test_the_room_of_removed_rows_serves_a_step_whose_pushes_fit_only_singly(servers):
+    group, keys = servers(1, options=["--memory-limit", "64M"]), np.arange(48_000)
+    tables = [
+        group.connect(worker=worker).sparse_table("t", DIM, optimizer=PLAIN, mode=ps.Sync(2))
+        for worker in range(2)
+    ]
+    for batch in keys.reshape(-1, 2000):
+        tables[0].pull(batch)
+    tables[0].remove(keys[10_000:])
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(count, tables, [keys[:10_000]] * 2))
+    assert tables[0].steps == 1
 
 
 def test_the_room_of_removed_rows_serves_another_table(servers):

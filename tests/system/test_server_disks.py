@@ -68,6 +68,19 @@ def test_a_push_that_one_disk_has_no_room_for_counts_on_neither_server(on_disks,
     assert counted(table, batch) == 1
 
 
+def test_a_large_push_waits_for_the_room_that_a_drop_has_made_on_a_full_disk(on_disks):
+    group, keys = on_disks(1, 128 * MIB), np.arange(12_000)
+    client = group.connect()
+    kept, dropped = (counters(client, name, dim=256) for name in ("kept", "dropped"))
+    count(kept, keys)
+    with pytest.raises(oarlock.Error, match="is full"):
+        for batch in np.arange(200_000).reshape(-1, 2000):
+            count(dropped, batch)
+    client.drop("dropped")
+    count(kept, np.tile(keys, 5))
+    assert counted(kept, keys) == 6
+
+
 def train_in_step(group, interrupt):
     """Two workers take steps whose order counts, and go on while `interrupt` runs."""
     steps = [0, 0]

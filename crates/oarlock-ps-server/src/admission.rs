@@ -136,7 +136,7 @@ impl<'a> Demand<'a> {
         let can_compact = disk.can_compact();
         // Others' changes may keep the log from ever being empty, so a large one must not wait for that.
         let is_over = log.bytes() + self.bytes.min(limits.log_bytes / 2) > limits.log_bytes;
-        let could_fit = self.bytes <= disk.limits(tables_bytes + rows_bytes).free_log_bytes;
+        let could_fit = self.bytes <= disk.room_once_compact(tables_bytes + rows_bytes);
         let must_wait = can_compact && (is_over || !fits && (could_fit || disk.is_compacting));
         disk.is_urgent |= must_wait;
         if disk.is_due(log.bytes() + self.bytes, log.end() + self.bytes, tables_bytes) {

@@ -124,6 +124,12 @@ impl Disk {
         }
     }
 
+    /// For the log. The files may still hold rows that have been removed.
+    pub fn room_once_compact(&self, rows_bytes: u64) -> u64 {
+        let removed = self.files_bytes().saturating_sub(self.tables_bytes(rows_bytes));
+        self.limits(rows_bytes).free_log_bytes.saturating_add(removed)
+    }
+
     pub fn is_due(&self, log_bytes: u64, log_end: u64, rows_bytes: u64) -> bool {
         let limit = self.limits(rows_bytes).least();
         let newest = self.shard_files.iter().map(|it| it.head.position).max().unwrap_or(0);

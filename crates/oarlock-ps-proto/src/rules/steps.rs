@@ -80,9 +80,11 @@ impl Coordinator {
                 (workers.slots[&worker].clone(), workers.has_changed_hands());
             // Workers that have taken over may be ahead on one table and behind on another. A push
             // that doesn't advance its clock brings them back in line.
+            // A restart forgets who has taken over.
+            let predates_restart = self.clients.joined_at(client) == self.clients.started_at;
             if matches!(turn, Err(NotReady::Blocked(..)))
                 && ask.waited >= DEADLOCK_DELAY
-                && has_changed_hands
+                && (has_changed_hands || predates_restart)
                 && self.waits_for_itself(client, state, now)
             {
                 continue;

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use oarlock_base::progress::{Progress, size};
 use oarlock_base::{Error, Result, errors, lock, log};
-use oarlock_ps_proto::{Buffer, Record, State};
+use oarlock_ps_proto::{Buffer, Edit, Op, Record, State};
 use oarlock_table::{Payload, SHARDS, Section};
 
 use super::reader::{Ending, Reader};
@@ -131,9 +131,13 @@ impl Replay<'_> {
             is_stop = Some(matches!(record, Record::Stop));
             let (payload, position): (Buffer, _) = (Arc::new(Box::new(payload)), start + offset);
             let ops = self.state.apply(record, &payload, position);
+            let frees_rows = ops
+                .iter()
+                .any(|it| matches!(it, Op::Evict { .. } | Op::Edit { edit: Edit::Remove, .. }));
             self.shards.enqueue(ops, |shard| self.starts[shard] <= position);
             self.shards.drain().map_err(errors::could_not("find memory for the tables"))?;
-            if self.shards.bytes() > self.tables_max {
+            // The next record may be one for which the server had made room before it read it.
+            if self.shards.bytes() > self.tables_max / if frees_rows { 2 } else { 1 } {
                 self.shards.shrink(self.state.tables.keys());
                 self.shards.drain().map_err(errors::could_not("find memory for the tables"))?;
                 // Tables that really take more are not looked at again for each record.

@@ -131,10 +131,6 @@ fn await_room(
         .map(|it| &it.table);
     let began_at = Instant::now();
     let poll = |WriteState { rules, journal, .. }: &mut WriteState| {
-        let is_short = store.shards.bytes() + bytes > store.memory.limit;
-        if table.is_some() && is_short && store.shards.shrink(journal.state.tables.keys()) {
-            store.drain()?;
-        }
         let waiting = |client| {
             journal.state.staged(EditId { client, number: rules.clients.waiting(client)? })
         };
@@ -145,13 +141,13 @@ fn await_room(
                 .map(|it| it.payload.bytes() as u64)
                 .sum()
         };
-        store.memory.poll_room(
-            client,
-            bytes,
-            table.map_or(0, of_step),
-            store.shards.bytes(),
-            began_at.elapsed(),
-        )
+        let step_bytes = table.map_or(0, of_step);
+        let needed = bytes + step_bytes + store.memory.reserved_bytes();
+        let is_short = store.shards.bytes() + needed > store.memory.limit;
+        if table.is_some() && is_short && store.shards.shrink(journal.state.tables.keys()) {
+            store.drain()?;
+        }
+        store.memory.poll_room(client, bytes, step_bytes, store.shards.bytes(), began_at.elapsed())
     };
     let room = connection.wait_until(poll).map(|it| it.1);
     store.memory.leave_queue(client);
