@@ -79,8 +79,8 @@ impl Core {
     pub fn edit(&self, subject: String, shares: Shares, generation: u64) -> Result<Arc<Call>> {
         // Not under the lock, which a signal handler that runs during this wait may need.
         self.check_process().and_then(|()| self.await_room().map(drop))?;
-        let (_edits, mut call) = (self.hold_edits()?, self.shared.new_call(subject, Vec::new()));
-        (call.count, call.unreported) = (1, Some(Arc::clone(&self.shared.unreported)));
+        let (_edits, mut call) = (self.hold_edits()?, self.committer_call(subject));
+        call.unreported = Some(Arc::clone(&self.shared.unreported));
         self.start_call(call, |it, caller, now| {
             if let Some(raised) = unfinished::take_raised(|| self.shared.owner(), &shares) {
                 it.expect_repeat(raised);
@@ -93,8 +93,7 @@ impl Core {
     pub fn make_final_edit(&self, subject: &str) -> Result<()> {
         let Some(shares) = self.shared.committer().final_edit() else { return Ok(()) };
         let generation = || self.shared.generations[0].load(Relaxed);
-        let (earlier, mut call) = (generation(), self.shared.new_call(subject.into(), Vec::new()));
-        call.count = 1;
+        let (earlier, call) = (generation(), self.committer_call(subject.into()));
         let call =
             self.start_call(call, |it, caller, now| it.submit_edit(caller, shares, earlier, now))?;
         match self.finish(&call) {
@@ -105,8 +104,7 @@ impl Core {
 
     /// Returns once all servers have applied every edit that any has.
     pub fn catch_up(&self, subject: &str) -> Result<()> {
-        let mut call = self.shared.new_call(subject.into(), Vec::new());
-        call.count = 1;
+        let call = self.committer_call(subject.into());
         let call =
             self.start_call(call, |it, caller, now| it.submit_catch_up(Some(caller), now))?;
         self.finish(&call).map(drop)
@@ -118,6 +116,13 @@ impl Core {
             self.catch_up(subject)?;
         }
         self.ask_all(subject, request)
+    }
+
+    /// A call with no requests of its own, whose one answer comes from the committer.
+    fn committer_call(&self, subject: String) -> Call {
+        let mut call = self.shared.new_call(subject, Vec::new());
+        call.count = 1;
+        call
     }
 
     fn start_call(
