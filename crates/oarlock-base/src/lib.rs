@@ -15,7 +15,7 @@ pub mod wait;
 
 pub use errors::{Error, ErrorKind, Failure, Result};
 pub use log::LogLevel;
-pub use timeouts::{SILENCE_WARNING_DELAY, Timeouts, WARNING_DELAY};
+pub use timeouts::{RETURN_LIMIT, SILENCE_WARNING_DELAY, Timeouts, WARNING_DELAY};
 pub use transport::Transport;
 
 /// Locks a mutex. A panic on another thread must not become a second one here.

@@ -10,6 +10,9 @@ pub const WARNING_DELAY: Duration = Duration::from_secs(30);
 /// The silence after which a warning names a host.
 pub const SILENCE_WARNING_DELAY: Duration = Duration::from_secs(4);
 
+/// After its kernel has closed a connection, how long a peer that can't be dialed has to come back.
+pub const RETURN_LIMIT: Duration = Duration::from_millis(400);
+
 /// Kernels probe in whole seconds, so a shorter timeout would catch healthy hosts.
 const TIMEOUT_MIN: Duration = Duration::from_secs(2);
 const TIMEOUT_MAX: Duration = Duration::from_secs(1 << 30);

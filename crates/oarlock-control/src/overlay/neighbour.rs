@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use oarlock_base::Timeouts;
+use oarlock_base::{RETURN_LIMIT, Timeouts};
 
 use super::connector::Connector;
 use super::positions::positions;
@@ -17,9 +17,6 @@ use crate::path::Path;
 /// How long a rank leaves a first dial to its neighbour. Each dials one of their two connections,
 /// and so learns whether a proxy takes its dials.
 const TURN_DELAY: Duration = Duration::from_millis(100);
-
-/// After an orderly close, how long a neighbour that can't be dialed has to come back.
-const RETURN_LIMIT: Duration = Duration::from_millis(400);
 
 /// A message that comes this long after an orderly close shows that the close was not the
 /// neighbour's. Until then, a dead one's kernel may be retransmitting.

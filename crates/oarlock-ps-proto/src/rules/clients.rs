@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use oarlock_base::{Error, Result};
+use oarlock_base::{Error, RETURN_LIMIT, Result};
 
 use crate::dedup::EditId;
 use crate::message::Hello;
@@ -11,9 +11,6 @@ use crate::state::State;
 
 /// The least time that the clients of a server that has just started have to reconnect.
 const RESTART_GRACE_MIN: Duration = Duration::from_secs(15);
-
-/// How long a client has to dial again after its kernel has closed its heartbeat's connection.
-const RETURN_LIMIT: Duration = Duration::from_millis(400);
 
 const DISCONNECTED_MAX: usize = 1 << 16;
 
